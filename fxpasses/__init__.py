@@ -1,0 +1,1 @@
+"""FX passes and fused CUDA kernels for mixed-precision PyTorch."""

@@ -1,0 +1,1 @@
+"""FX to FX: cast origins, promotion, cast cancelling and output dtypes."""
