@@ -58,6 +58,8 @@ def written_operands(node: Node) -> list[Node]:
 def _aliased_operands(node: Node) -> list[Node]:
     if node.op != "call_function":
         return []
+    if node.target is operator.getitem and isinstance((results := node.all_input_nodes[0]).target, OpOverload):
+        return [results] if _aliased_operands(results) else []
     if not isinstance(node.target, OpOverload):
         return [n for n in node.all_input_nodes if isinstance(n.meta.get("val"), (torch.Tensor, list, tuple))]
     source = cast_source(node)

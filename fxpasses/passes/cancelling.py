@@ -36,6 +36,21 @@ def cancel_casts(graph: Graph, records: Records, policy: str, *, mark_only: bool
     return modified
 
 
+def respell_casts(graph: Graph) -> None:
+    """Write every cast as `_to_copy(x, dtype=...)`, the one spelling that the fusion stage knows."""
+    for node in graph.nodes:
+        if (source := cast_source(node)) is not None and not returns_operand(node, source):
+            node.meta[ORIGIN] = origin_of(node)
+            if node.target is not aten._to_copy.default:  # the graph indexes its nodes by target
+                with graph.inserting_before(node):
+                    plain = graph.call_function(aten._to_copy.default, (source,), {"dtype": dtype_of(node)})
+                plain.meta = node.meta
+                node.replace_all_uses_with(plain)
+                graph.erase_node(node)
+            elif node.kwargs.keys() != {"dtype"}:
+                node.kwargs = {"dtype": dtype_of(node)}
+
+
 def _mark_and_record(graph: Graph, records: Records, reasons: dict[Node, str | None], *, mark: bool) -> None:
     marks: dict[Node, rounding.Rounding] = {}  # for each moved value, the marked rounding behind it
     for node in graph.nodes:

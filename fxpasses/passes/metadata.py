@@ -21,7 +21,7 @@ _UNREPEATABLE = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 def correct_metadata(graph: Graph, *, distrust: bool = False) -> bool:
     """Apply our rule for batch norm, fill in missing values, and carry the changes downstream.
 
-    With `distrust`, infer every value again, for graphs that other passes have edited. Returns whether nodes were added.
+    With `distrust`, infer every value again, for graphs that others have edited. Returns whether it added nodes.
     """
     build = Builder(graph)
     size = len(graph.nodes)

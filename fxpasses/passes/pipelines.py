@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from fxpasses.options import Options
 from fxpasses.passes.batch_norm import expand_batch_norms
-from fxpasses.passes.cancelling import cancel_casts
+from fxpasses.passes.cancelling import cancel_casts, respell_casts
 from fxpasses.passes.frontends import check_graph_module, copy_module, to_aten
 from fxpasses.passes.math_modes import check_submodule_names
 from fxpasses.passes.metadata import correct_metadata
@@ -39,6 +39,7 @@ def prepare_for_fusion(gm: GraphModule, options: Options, promotable: Callable[[
     The bodies of higher-order operators are not fused, so they are left alone.
     """
     check_graph_module(gm)
+    respell_casts(gm.graph)
     _run_passes(gm, [gm], options, promotable, for_fusion=True)
 
 

@@ -64,7 +64,7 @@ def signature(value: Any) -> Hashable:
         return value.node.expr
     if isinstance(value, slice):
         return slice, signature((value.start, value.stop, value.step))
-    return type(value), value
+    return type(value).__name__, value
 
 
 class Inference:
