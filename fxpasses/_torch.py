@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 import torch.utils._pytree as pytree  # noqa: F401
+from torch._C import _increment_version as increment_version  # noqa: F401
 from torch._C import _set_grad_enabled as set_grad_enabled  # noqa: F401
+from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards  # noqa: F401
 from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext, detect_fake_mode, tracing  # noqa: F401
 from torch._ops import HigherOrderOperator, OpOverload  # noqa: F401
 from torch._prims_common import are_strides_like_channels_last_or_false as is_channels_last_like  # noqa: F401
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -23,11 +27,18 @@ from torch.utils._python_dispatch import _disable_current_modes as real_tensors 
 
 
 def empty_fake(
-    mode: FakeTensorMode, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
+    mode: FakeTensorMode,
+    shape: Sequence[Any],
+    strides: Sequence[Any],
+    dtype: torch.dtype,
+    device: torch.device,
+    storage: torch.UntypedStorage | None = None,
+    offset: Any = 0,
 ) -> torch.Tensor:
     """A fake tensor made as the fake mode's own cache makes them, which is several times faster than dispatch."""
     with torch._C._DisableTorchDispatch(), mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
-        return FakeTensor(mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        return FakeTensor(mode, meta if storage is None else meta.set_(storage, offset, shape, strides), device)
 
 
 @contextmanager
@@ -60,3 +71,88 @@ def size_hint(size: Any) -> int:
     if size.node.hint is not None:
         return int(size.node.hint)
     return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, 64)))
+
+
+foreach_copy_ = torch._foreach_copy_
+no_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def tensor_guards(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tests, in C++, that its arguments are distinct objects with these types, devices, shapes and strides."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def table_of(root: torch.nn.Module, name: str) -> tuple[dict[str, Any], str] | None:
+    """The dict that holds a parameter, buffer, submodule or plain attribute, and its key there."""
+    path, _, key = name.rpartition(".")
+    try:
+        owner = root.get_submodule(path)
+    except AttributeError:
+        return None
+    tables: list[dict[str, Any]] = [owner._parameters, owner._buffers, owner._modules, vars(owner)]
+    return next(((table, key) for table in tables if key in table), None)
+
+
+def adopt_state(module: torch.nn.Module, source: torch.nn.Module) -> None:
+    """Give `module` copies of the submodules of `source`, and the very same parameters and buffers."""
+    shared = {id(tensor): tensor for tensor in (*source.parameters(), *source.buffers())}
+    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training"):
+        vars(module)[table] = copy.deepcopy(vars(source)[table], shared)
+
+
+def aot_compile(module: Any, inputs: Sequence[Any], settings: dict[str, Any]) -> Callable[..., Any]:
+    from torch._dynamo.backends.common import aot_autograd  # importing Dynamo takes seconds
+    from torch._functorch import config
+
+    # Eager's backward runs outside autocast. Traced inside it, an fp32 island's gradient could overflow.
+    with config.patch(backward_pass_autocast="off"):
+        return aot_autograd(**settings)(module, inputs)
+
+
+def aot_metadata() -> Any:
+    """What AOTAutograd knows of the graph being compiled. None under aot_function."""
+    context = TracingContext.try_get()
+    return context and context.fw_metadata
+
+
+def plain_inference_mutations(inputs: Sequence[Any]) -> list[int] | None:
+    """The inputs whose versions AOTAutograd's run-time wrappers would bump, or None if they would do anything more."""
+    context, meta = TracingContext.try_get(), aot_metadata()
+    if context is None or meta is None or context.fakify_first_call or torch._C._is_any_autocast_enabled():
+        return None
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    if any(type(x) not in (torch.Tensor, torch.nn.Parameter, FakeTensor) for x in tensors):
+        return None
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return None
+    epilogue = meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.num_intermediate_bases
+    effects = meta.tokens or meta.is_rng_op_functionalized or meta.grad_enabled_mutation is not None
+    subclasses = any(type(m).__name__ != "PlainTensorMeta" for m in meta.subclass_fw_graph_out_meta)
+    if epilogue or effects or subclasses or meta.dynamic_outputs or len(meta.input_info) != len(inputs):
+        return None
+    written = {storage_key(inputs[i]) for i in meta.mutated_graph_handled_indices}
+    if sum(storage_key(x) in written for x in tensors if written and x.layout is torch.strided) > len(written):
+        return None  # aliased inputs are merged into one base
+    return list(meta.mutated_graph_handled_indices_seen_by_autograd)
+
+
+def min_cut_partition(choose: Callable[..., Any], joint: Any, inputs: Any, **settings: Any) -> Any:
+    """torch's partitioner, saving `choose(graph, forward, backward, gradients)` unless a memory budget is set."""
+    from torch._functorch import config, partitioners
+
+    def choose_saved(graph: Any, info: Any, memory_budget: float = 1) -> Any:
+        if memory_budget != 1:
+            return partitioners.choose_saved_values_set(graph, info, memory_budget)
+        return choose(graph, info.required_fw_nodes, info.tangents_closure, info.required_bw_nodes)
+
+    # A copy of the function that sees our chooser. Patching the module would reach other threads' compilers too.
+    original = partitioners.min_cut_rematerialization_partition
+    scope = original.__globals__ | {"choose_saved_values_set": choose_saved}
+    partition = types.FunctionType(original.__code__, scope, original.__name__, original.__defaults__)
+    partition.__kwdefaults__ = original.__kwdefaults__
+    with config.patch(cse=False):  # it would merge casts of different origins, and undo deliberate recomputation
+        return partition(joint, inputs, **settings)

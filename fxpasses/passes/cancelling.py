@@ -19,6 +19,7 @@ from fxpasses.passes.values import dtype_of, same_layout
 from fxpasses.passes.visibility import reasons_to_keep
 
 aten = torch.ops.aten
+_UNSEEN = "it is part of a round trip that no reader can see"
 
 
 def cancel_casts(graph: Graph, records: Records, policy: str, *, mark_only: bool) -> bool:
@@ -28,6 +29,7 @@ def cancel_casts(graph: Graph, records: Records, policy: str, *, mark_only: bool
             modified = True
             continue
         reasons = reasons_to_keep(graph, policy)
+        _agree_with_joint_graph(reasons, decide=not mark_only)
         removable = {cast for cast, reason in reasons.items() if reason is None}
         if mark_only or not removable or not _Sweep(graph, records).remove_roundings(removable):
             break
@@ -51,6 +53,19 @@ def respell_casts(graph: Graph) -> None:
                 node.kwargs = {"dtype": dtype_of(node)}
 
 
+def _agree_with_joint_graph(reasons: dict[Node, str | None], *, decide: bool) -> None:
+    """Forward and backward each see only some of a value's readers, so an earlier decision holds for both."""
+    for cast, reason in reasons.items():
+        mark = rounding.removable_rounding(cast)
+        if mark is None:
+            reasons[cast] = cast.meta.get(KEPT) or reason
+        elif decide and mark.kept is None:
+            mark.kept = reason is not None
+            mark.reason = "its value is stored" if mark.kept else _UNSEEN
+        elif decide and mark.kept:
+            reasons[cast] = mark.reason
+
+
 def _mark_and_record(graph: Graph, records: Records, reasons: dict[Node, str | None], *, mark: bool) -> None:
     marks: dict[Node, rounding.Rounding] = {}  # for each moved value, the marked rounding behind it
     for node in graph.nodes:
@@ -58,10 +73,9 @@ def _mark_and_record(graph: Graph, records: Records, reasons: dict[Node, str | N
             if behind := [marks[operand] for operand in moved_operands(node) if operand in marks]:
                 marks[node] = behind[0]
             continue
-        # What was decided on the joint graph holds for its parts, which see only some of the readers.
         if mark and rounding.KEY not in node.meta:
-            if reason := node.meta.get(KEPT) or reasons[node]:
-                node.meta[KEPT] = reasons[node] = reason
+            if reasons[node]:
+                node.meta[KEPT] = reasons[node]
             else:
                 node.meta[rounding.KEY] = rounding.Rounding()
         if own := rounding.removable_rounding(node):
@@ -112,7 +126,7 @@ class _Sweep:
             if source is None or not widens(dtype_of(source), dtype_of(cast)):
                 continue
             if self._meets_partner(source, dtype_of(cast), lambda partner, *_: partner in removable, copy_shared=True):
-                self._bypass(cast, source, "it is half of a round trip that no reader can see")
+                self._bypass(cast, source, _UNSEEN)
         return self._finish()
 
     def _meets_partner(

@@ -53,10 +53,6 @@ def _touches_half(node: Node) -> bool:
     return isinstance(node.meta["val"], torch.Tensor) or all(user.target is operator.getitem for user in node.users)
 
 
-def _is_host_scalar(tensor: torch.Tensor) -> bool:
-    return tensor.dim() == 0 and tensor.device.type == "cpu"
-
-
 class _Promotion:
     def __init__(self, build: Builder, node: Node, mode: str) -> None:
         self.build, self.node = build, node
@@ -112,11 +108,16 @@ class _Promotion:
 
     def _has_implicit_types(self) -> bool:
         tensors = [operand.meta["val"] for operand in self.operands.values()]
-        if self.computed in HALF_TYPES:  # a host scalar is a number, and stays one
-            tensors = [tensor for tensor in tensors if not _is_host_scalar(tensor)]
+        if self.computed in HALF_TYPES:
+            tensors = [tensor for tensor in tensors if not self._is_number(tensor)]
         return any(tensor.dtype != self.computed for tensor in tensors) or (
             bool(tensors) and self.computed != self.stored
         )
+
+    def _is_number(self, tensor: torch.Tensor) -> bool:
+        """Arithmetic takes a 0-dim CPU tensor as it takes a Python number: unrounded."""
+        arithmetic = self.kind is Kind.POINTWISE and self.name not in ROUND_SCALARS
+        return arithmetic and tensor.dim() == 0 and tensor.device.type == "cpu"
 
     def _keeps_its_meaning(self) -> bool:
         if self.name.startswith("logical_") and len({dtype_of(n) for n in self.operands.values()}) > 1:
@@ -129,7 +130,7 @@ class _Promotion:
     def _operand(self, operand: Node) -> Node:
         """Eager converts to the common type first, which rounds an integer or a 0-dim fp32 tensor to half."""
         value = operand.meta["val"]
-        unrounded = _is_host_scalar(value) and self.kind is Kind.POINTWISE and self.name not in ROUND_SCALARS
+        unrounded = self._is_number(value)
         if unrounded and self.computed in HALF_TYPES:
             return operand
         if not unrounded and not holds(self.stored, value.dtype):

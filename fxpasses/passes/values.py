@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
-from fxpasses._torch import FakeTensor, FakeTensorMode, empty_fake, shape_inference, size_hint
+from fxpasses._torch import FakeTensor, FakeTensorMode, OpOverload, empty_fake, shape_inference, size_hint, storage_key
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -28,6 +29,8 @@ def dtype_of(node: Node) -> torch.dtype:
 
 def same_strides(shape: Sequence[Any], first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether both place every element alike, which leaves out dimensions of size one and empty tensors."""
+    if all(type(a) is type(b) is int and a == b for a, b in zip(first, second, strict=True)):
+        return True
     sizes = [size_hint(size) for size in shape]
     return 0 in sizes or all(
         n == 1 or size_hint(a) == size_hint(b) for n, a, b in zip(sizes, first, second, strict=True)
@@ -67,6 +70,11 @@ def signature(value: Any) -> Hashable:
     return type(value).__name__, value
 
 
+@cache
+def _may_alias(op: OpOverload) -> bool:
+    return any(result.alias_info for result in op._schema.returns) or op is torch.ops.aten._unsafe_view.default
+
+
 class Inference:
     """Gives the values of new nodes. Fake dispatch is slow, so it runs once for each operator and signature."""
 
@@ -83,17 +91,28 @@ class Inference:
 
     def result(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         values, named = map_arg((tuple(args), kwargs), lambda node: node.meta.get("val"))
-        schema = getattr(op, "_schema", None)
-        if schema is None:  # getitem, or arithmetic on sizes
+        if not isinstance(op, OpOverload):  # getitem, or arithmetic on sizes
             return op(*values, **named)
-        if any(result.alias_info for result in schema.returns) or op is torch.ops.aten._unsafe_view.default:
-            return self._run(op, values, named)
         key = op, signature(values), tuple(named), signature(tuple(named.values()))
+        if _may_alias(op):
+            return self._view(key, op, values, named)
         if key not in self._results:
             self._results[key] = self._run(op, values, named)
             return self._results[key]
         known = self._results[key]
         return self._copy(known) if isinstance(known, torch.Tensor) else map_aggregate(known, self._copy)
+
+    def _view(self, key: Hashable, op: Any, values: Any, named: Any) -> Any:
+        base = values[0]
+        key = key, signature(base.storage_offset()) if isinstance(base, torch.Tensor) else None
+        if (known := self._results.get(key)) is not None:
+            layout = known.shape, known.stride(), known.dtype, known.device
+            return empty_fake(self._mode, *layout, base.untyped_storage(), known.storage_offset())
+        result = self._run(op, values, named)
+        plain = op.is_view and isinstance(result, torch.Tensor) and result.layout == base.layout == torch.strided
+        if plain and not result.is_complex() and storage_key(result) == storage_key(base):
+            self._results[key] = result
+        return result
 
     def _copy(self, value: Any) -> Any:
         return self.like(value) if isinstance(value, torch.Tensor) else value
