@@ -23,6 +23,7 @@ UNDECLARED_WRITERS = (
     "miopen_batch_norm",
     "_batch_norm_impl_index",
 )
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 
 def _nodes(argument: Any) -> list[Node]:
@@ -65,7 +66,8 @@ def _aliased_operands(node: Node) -> list[Node]:
     source = cast_source(node)
     if source is not None:
         return [source] if returns_operand(node, source) else []
-    if kind_of(node) is Kind.VIEW:
+    # Dropout that drops nothing returns its operand, though its traced value is a copy.
+    if kind_of(node) is Kind.VIEW or operator_name(node.target) in _DROPOUTS:
         return _nodes(node.args[0])
     names = _annotated(node.target, False)
     arguments = named_arguments(node) if names else {}
@@ -97,7 +99,7 @@ class Aliasing:
         storages: dict[int, Node] = {}
         for position, node in enumerate(graph.nodes):
             self.add(node, position)
-            # Composite operators can return an operand without declaring it, as dropout does in eval mode.
+            # Composite operators can return an operand without declaring it, as einsum does.
             if (value := tensor_of(node)) is not None:
                 self.merge(node, storages.setdefault(storage_key(value), node))
             for operand in written_operands(node):

@@ -66,7 +66,7 @@ class Builder:
     def shared_cast(self, value: Node, dtype: torch.dtype, origin: Origin = "promotion") -> Node:
         """A cast for reading only, shared by all readers until `forget_casts`."""
         key = value, dtype, origin
-        if key not in self._casts or not self._casts[key].users:
+        if key not in self._casts:
             self._casts[key] = self.cast(value, dtype, origin)
         return self._casts[key]
 
@@ -113,4 +113,6 @@ class Builder:
         """Erase what was built for results that turned out to have no readers."""
         for node in reversed(self.created):
             if not node.users and node.target is not aten.copy_.default:
+                if ORIGIN in node.meta:
+                    self._casts.pop((node.all_input_nodes[0], dtype_of(node), node.meta[ORIGIN]), None)
                 self.graph.erase_node(node)

@@ -73,9 +73,10 @@ def can_skip(first: torch.dtype, middle: torch.dtype, last: torch.dtype) -> bool
     """Whether first -> last gives the same values as first -> middle -> last."""
     if not holds(middle, first):
         return False
-    # Out of range, an integer wraps around but a float converts to whatever the hardware gives.
-    to_integer = last in _RANGES and last != torch.bool
-    return not (to_integer and middle in _FLOATS and first in _RANGES) or holds(last, first)
+    if last not in _RANGES or last == torch.bool or middle not in _FLOATS:
+        return True
+    # Out of range, an integer wraps around, and what a float gives depends on its type. Half types go by way of fp32.
+    return holds(last, first) or (first in HALF_TYPES and middle == torch.float32)
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:

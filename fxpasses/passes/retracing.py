@@ -187,10 +187,17 @@ def _item(graph: Graph, container: Node, key: Any) -> Node:
 def _check_input(graph: Graph, node: Node, example: Any) -> None:
     """Sizes and Python values are constants in the trace, so other ones must fail rather than give a wrong result."""
     if isinstance(example, torch.Tensor):
-        static = all(isinstance(size, int) for size in example.shape)
-        sizes = list(example.shape) if static else None
-        graph.call_function(aten._assert_tensor_metadata.default, (node, sizes, None, example.dtype))
+        graph.call_function(aten._assert_tensor_metadata.default, (node,), {"dtype": example.dtype})
+        for dim, expected in enumerate(example.shape):
+            if isinstance(expected, int):
+                size = graph.call_function(aten.sym_size.int, (node, dim))
+                size.meta["val"] = expected
+                _check_equal(graph, size, expected, f"{node.name} was traced with shape {list(example.shape)}")
     elif example is None or isinstance(example, (bool, int, float, str)):
-        same = graph.call_function(operator.eq, (node, example))
-        same.meta["val"] = True
-        graph.call_function(aten._assert_scalar.default, (same, f"{node.name} was traced as {example!r}"))
+        _check_equal(graph, node, example, f"{node.name} was traced as {example!r}")
+
+
+def _check_equal(graph: Graph, node: Node, expected: Any, assumption: str) -> None:
+    same = graph.call_function(operator.eq, (node, expected))
+    same.meta["val"] = True
+    graph.call_function(aten._assert_scalar.default, (same, f"{assumption}; run the passes again for this input"))
