@@ -14,6 +14,7 @@ import torch.utils._pytree as pytree  # noqa: F401
 from torch._C import _increment_version as increment_version  # noqa: F401
 from torch._C import _set_grad_enabled as set_grad_enabled  # noqa: F401
 from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards  # noqa: F401
+from torch._decomp import get_decompositions  # noqa: F401
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext, detect_fake_mode, tracing  # noqa: F401
 from torch._ops import HigherOrderOperator, OpOverload  # noqa: F401
@@ -24,6 +25,7 @@ from torch.amp.autocast_mode import _exit_autocast as exit_autocast  # noqa: F40
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormModule  # noqa: F401
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module  # noqa: F401
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors  # noqa: F401
+from torch.utils._sympy.printers import PythonPrinter
 
 
 def empty_fake(
@@ -156,3 +158,23 @@ def min_cut_partition(choose: Callable[..., Any], joint: Any, inputs: Any, **set
     partition.__kwdefaults__ = original.__kwdefaults__
     with config.patch(cse=False):  # it would merge casts of different origins, and undo deliberate recomputation
         return partition(joint, inputs, **settings)
+
+
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+def python_expression(expr: Any, names: dict[Any, str]) -> str:
+    """A size formula as Python, which may use `math` and `torch`, with its symbols renamed."""
+    return PythonPrinter().doprint(expr.xreplace({s: type(s)(names[s], **s.assumptions0) for s in expr.free_symbols}))
+
+
+def direct_call(target: Any) -> Any:
+    """The cheapest way to call an operator: its C++ binding, without the Python wrapper around it."""
+    return target._op if type(target) is OpOverload else target
+
+
+def cuda_runtime() -> tuple[Any, Any, Any]:
+    """Uninitialised allocation, the current device and a device's current stream, without their Python wrappers."""
+    torch.cuda.init()
+    allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return allocate, torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream

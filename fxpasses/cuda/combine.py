@@ -1,0 +1,167 @@
+"""Combines the threads' partial results: through warps, the block, a cluster or the grid."""
+
+from __future__ import annotations
+
+from fxpasses.cuda.demand import state_bytes
+from fxpasses.cuda.frame import block, c_type, guarded
+from fxpasses.cuda.plan import Team, exchange_pitch, floor_power, is_direct, tile_columns
+from fxpasses.cuda.scope import Operand, Scope
+from fxpasses.cuda.tile import Tile
+from fxpasses.fusion.index import Poly
+from fxpasses.fusion.ir import Value
+from fxpasses.fusion.operators import REDUCERS
+
+CROSSWISE_THREADS = 8  # to a result: then a warp reads four neighbouring partials of each block
+
+
+def state_type(reduction: Value) -> str:
+    return f"{REDUCERS[reduction.attr.kind].cuda}<{', '.join(c_type(arg.dtype) for arg in reduction.args)}>"
+
+
+def _gather(threads: int, count: int, partial: str) -> str:
+    return f"combine_partials<{min(threads, floor_power(2 * count - 1))}, {count}>([&](int i) {{ return {partial}; }})"
+
+
+class Results:
+    """What belongs to a kept column. A group of neighbouring threads computes each: `slot` of the tile's."""
+
+    def __init__(self, tile: Tile) -> None:
+        self.tile, self.lines = tile, tile.lines
+        layout, plan = tile.layout, tile.plan
+        self.direct = is_direct(tile.demand, plan)
+        self.slots = tile_columns(tile.demand, plan) // tile.demand.fold
+        self.owner: list[str | None] = [tile.valid]
+        coordinates, lane = tile.column, tile.lane if self.direct else Poly()
+        if not self.direct:
+            self.members = min(floor_power(plan.threads // self.slots), 32) if layout.across else plan.height
+            self.threads = min(self.members, 32)
+            kept = tile.extent(layout.kept)
+            position = f"tile * {self.slots} + slot"
+            self.lines += [
+                f"const int member = threadIdx.x % {self.members};",
+                f"const int slot = fxp::minimum<int>(threadIdx.x / {self.members}, {self.slots - 1});",
+                f"const bool has_slot = thread < {self.slots * self.members};",
+                f"const bool owner = has_slot && member == 0 && {position} < {tile.frame.text(kept)};",
+            ]
+            self.owner = ["owner"]
+            column = tile.clamped("column", position, kept, False, self.lines)
+            coordinates = tile.coordinates(layout.kept, column) if layout.across else coordinates
+        self.scope = tile.scope(self.lines, coordinates, lane, provide=self._nested)
+
+    def combine(self, accumulators: dict[Value, str]) -> None:
+        """Makes the reductions' results known to `scope`. All share each barrier."""
+        tile, plan = self.tile, self.tile.plan
+        if self.direct:
+            for value, name in accumulators.items():
+                state = tile.frame.name("s")
+                each = self.scope.each(f"{state}[l] = {name}.result(l);")
+                self.lines.append(f"Vec<{state_type(value)}, {plan.vector}> {state}; {each}")
+                self.scope.known[value] = Operand(state, True) if plan.vector > 1 else Operand(f"{state}[0]")
+            return
+        states = self._in_block(accumulators)
+        if plan.team is not Team.NONE:
+            states = self._in_team(states)
+        self.scope.known.update(states)
+
+    def _bind(self, expressions: dict[Value, str]) -> dict[Value, Operand]:
+        return {value: self.scope.bind(expression, False) for value, expression in expressions.items()}
+
+    def _shared(self, reduction: Value, count: int) -> str:
+        return self.tile.frame.shared(state_type(reduction), state_bytes(reduction) * count)
+
+    def _in_block(self, accumulators: dict[Value, str]) -> dict[Value, Operand]:
+        plan, fold, gathers = self.tile.plan, self.tile.demand.fold, {}
+        if self.tile.layout.across:
+            pitch, lanes = exchange_pitch(plan), plan.vector
+            for value, name in accumulators.items():
+                exchange = self._shared(value, lanes * plan.width * pitch)
+                write = f"FXP_EACH({lanes}) {exchange}[(l * {plan.width} + tx) * {pitch} + ty] = {name}.result(l);"
+                self.lines += guarded([f"ty < {plan.height}"], [write])
+                column = f"(slot * {fold}u + i / {plan.height}u)" if fold > 1 else "(unsigned)slot"
+                at = f"({column} % {lanes} * {plan.width} + {column} / {lanes}) * {pitch} + i % {plan.height}u"
+                gathers[value] = _gather(self.threads, fold * plan.height, f"{exchange}[{at}]")
+        else:
+            states = self._bind({v: f"combine_threads<{self.threads}>({a}.result())" for v, a in accumulators.items()})
+            if (warps := plan.height // 32) <= 1:
+                return states
+            for value, state in states.items():
+                exchange = self._shared(value, plan.threads // 32)
+                self.lines.append(f"if (thread % 32 == 0) {exchange}[thread / 32] = {state};")
+                gathers[value] = _gather(32, warps, f"{exchange}[slot * {warps} + i]")
+        self.lines.append("__syncthreads();")
+        return self._bind(gathers)
+
+    def _in_team(self, states: dict[Value, Operand]) -> dict[Value, Operand]:
+        tile, parts, gathers = self.tile, self.tile.plan.parts, {}
+        if tile.plan.team is Team.GRID:
+            for value, state in states.items():
+                partials = tile.frame.scratch(state_type(value), state_bytes(value) * tile.demand.columns // tile.demand.fold * parts)
+                self.lines.append(f"if (owner) {partials}[column * {parts} + part] = {state};")
+                gathers[value] = _gather(self.threads, parts, f"{partials}[column * {parts} + i]")
+            self.lines.append("grid_sync();")
+            return self._bind(gathers)
+        if not any(value.op == "reduce" for value in self.scope.known):
+            self.lines.append("cluster_wait();  // for every block to have started")
+        for value, state in states.items():
+            # Each block writes to all the others, so that none has to outlive another's read.
+            partials = self._shared(value, self.slots * parts)
+            send = f"*in_block({partials} + slot * {parts} + part, i) = {state};"
+            self.lines.append(f"if (has_slot) for (int i = member; i < {parts}; i += {self.members}) {send}")
+            gathers[value] = _gather(self.threads, parts, f"{partials}[slot * {parts} + i]")
+        self.lines.append("cluster_arrive(), cluster_wait();")
+        return self._bind(gathers)
+
+    def _nested(self, value: Value) -> Operand | None:
+        """A reduction over the segment: neighbouring slots."""
+        if value.op != "reduce":
+            return None
+        segment, exchange = self.tile.demand.segment, self._shared(value, self.slots)
+        args = ", ".join(str(self.scope.value(arg)) for arg in value.args)
+        self._share(f"{exchange}[slot] = {state_type(value)}::of({args});")
+        return self.scope.bind(_gather(self.threads, segment, f"{exchange}[slot / {segment} * {segment} + i]"), False)
+
+    def _share(self, statement: str) -> None:
+        self.lines += [f"if (has_slot && member == 0) {statement}", "__syncthreads();"]
+
+    def publish(self, value: Value, lanes: Scope) -> Operand:
+        """Hands a column's value to the threads whose lanes lie in that column."""
+        values = self.tile.frame.shared(c_type(value.dtype), value.dtype.itemsize * self.slots)
+        self._share(f"{values}[slot] = {self.scope.value(value)};")
+        lane = f"tx * {lanes.lanes} + l" if lanes.lanes > 1 else "tx"
+        return lanes.define(value.dtype, f"{values}[({lane}) / {self.tile.demand.fold}u]", lanes.lanes > 1)
+
+    def store(self) -> None:
+        kept, segment = frozenset(self.tile.layout.kept), self.tile.demand.segment
+        for store in self.tile.region.stores:
+            if store.axes <= kept:
+                first = f"slot % {segment} == 0" if store.axes != kept else None
+                self.scope.store(store.access, store.value, [*self.owner, "part == 0", first])
+
+
+def finish_crosswise(tile: Tile, accumulators: dict[Value, str]) -> list[str]:
+    """After its last tile, each block leaves one partial for each row; past a barrier, all blocks add them up."""
+    plan, frame, rows = tile.plan, tile.frame, tile.demand.rows
+    lines, merges, gathers = [], [], {}
+    for value, name in accumulators.items():
+        partials = frame.scratch(state_type(value), state_bytes(value) * rows * plan.slots)
+        target = mine = f"({partials} + block * {rows})"
+        if plan.width > 1:
+            target = frame.shared(state_type(value), state_bytes(value) * rows * plan.width)
+            merge = f"for (int i = 1; i < {plan.width}; ++i) state.merge({target}[i * {rows} + row]);"
+            head = f"for (int row = thread; row < {rows}; row += {plan.threads})"
+            merges += block(head, [f"auto state = {target}[row];", merge, f"{mine}[row] = state;"])
+        at = f"(ty + k * {plan.height}) * {plan.vector}"
+        write = f"FXP_EACH({plan.vector}) {target}[tx * {rows} + {at} + l] = {name}[k].result(l);"
+        lines += ["#pragma unroll", f"for (int k = 0; k < {plan.items}; ++k)"]
+        lines += [f"  if (tx < {plan.width} && {at} < {rows}) {write}"]
+        gathers[value] = _gather(CROSSWISE_THREADS, plan.slots, f"{partials}[i * {rows} + row]")
+    body = [f"const int position = first + thread / {CROSSWISE_THREADS};"]
+    row = tile.clamped("row", "position", Poly.of(rows), False, body)
+    scope = tile.scope(body, tile.coordinates(tile.layout.looped, row))
+    scope.known.update((value, scope.bind(gather, False)) for value, gather in gathers.items())
+    for store in tile.region.stores:
+        if store.axes == tile.region.reduced:
+            scope.store(store.access, store.value, [f"thread % {CROSSWISE_THREADS} == 0 && position < {rows}"])
+    share = plan.threads // CROSSWISE_THREADS
+    head = f"for (int first = block * {share}; first < {rows}; first += {plan.slots * share})"
+    return [*lines, *["__syncthreads();"] * bool(merges), *merges, "grid_sync();", *block(head, body)]

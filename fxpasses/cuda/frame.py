@@ -1,0 +1,134 @@
+"""One region's device function while it is written: its names, parameters, memory and index arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from fxpasses._torch import real_tensors
+from fxpasses.cuda.sizes import Bucket, Facts
+from fxpasses.fusion.index import Axis, Poly, Quotient, Symbol
+from fxpasses.fusion.ir import Value, val
+
+_TYPES = {
+    torch.bool: "bool",
+    torch.uint8: "unsigned char",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "int64",
+    torch.float16: "half",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.float8_e5m2: "e5m2",
+    torch.float8_e8m0fnu: "e8m0",
+}
+
+
+@cache
+def c_type(dtype: torch.dtype) -> str:
+    if dtype == torch.float8_e4m3fn:  # torch releases differ on what an overflow gives
+        with real_tensors():
+            return "e4m3" if torch.tensor(1e4, device="cpu").to(dtype).float().isnan() else "e4m3_saturating"
+    return _TYPES[dtype]
+
+
+def literal(number: bool | int | float, dtype: torch.dtype) -> str:
+    if isinstance(number, float):
+        special = {"inf": "highest<float>()", "-inf": "lowest<float>()", "nan": "__uint_as_float(0x7fc00000)"}
+        text = special.get(repr(number), repr(number))
+    else:
+        text = str(int(number)) if abs(number) < 2**31 else f"{number % 2**64}ull"
+    return f"(({c_type(dtype)}){text})"
+
+
+def block(head: str, lines: Iterable[str]) -> list[str]:
+    return [f"{head} {{".lstrip(), *(f"  {line}" for line in lines), "}"]
+
+
+def guarded(conditions: Iterable[str | None], lines: list[str]) -> list[str]:
+    condition = " && ".join(filter(None, conditions))
+    return block(f"if ({condition})", lines) if condition else lines
+
+
+class Frame:
+    def __init__(self, facts: Facts, rewritten: dict[Symbol, Poly]) -> None:
+        self.buckets, self.offsets, self.rewritten = dict(facts.buckets), facts.offsets, rewritten
+        self.parameters: dict[Node | Symbol | Value, tuple[str, str]] = {}  # their types and names
+        self.shared_bytes = 0
+        self.scratch_bytes = 0
+        self._names = 0
+        self._largest_index = 0
+
+    @property
+    def index_type(self) -> str:
+        return "int" if self._largest_index < 2**30 else "int64"  # a loop counter may overshoot
+
+    def name(self, prefix: str) -> str:
+        self._names += 1
+        return f"{prefix}{self._names}"
+
+    def parameter(self, source: Node | Symbol | Value) -> str:
+        if isinstance(source, Node):
+            kind = f"{c_type(val(source).dtype)}*", "p"
+        else:
+            kind = "double" if isinstance(source, Value) and source.dtype.is_floating_point else "int64", "n"
+        return self.parameters.setdefault(source, (kind[0], f"{kind[1]}{len(self.parameters)}"))[1]
+
+    def shared(self, element: str, size: int) -> str:
+        """A pointer to `size` new bytes of shared memory."""
+        offset, self.shared_bytes = self.shared_bytes, self.shared_bytes + -(-size // 16) * 16
+        return f"shared_at<{element}>({offset})"
+
+    def scratch(self, element: str, size: int) -> str:
+        """A pointer to `size` new bytes of global memory that belong to this launch."""
+        offset, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + -(-size // 256) * 256
+        return f"(({element}*)(scratch + {offset}))"
+
+    def size(self, poly: Poly) -> Poly:
+        return poly.substitute(self.rewritten) if self.rewritten else poly
+
+    def bound(self, poly: Poly) -> int:
+        """No less than the magnitude of any partial sum."""
+        total = 0
+        for (variable, symbols), factor in poly.terms.items():
+            part = abs(factor) * math.prod(self.buckets[symbol].bound for symbol in symbols)
+            if isinstance(variable, Quotient):
+                least = variable.divisor.evaluate(lambda symbol: max(self.buckets[symbol].bound // 2, 1))
+                part *= self.bound(variable.numerator) // least + 1
+            elif variable:
+                part *= self.bound(variable.extent)
+            total += part
+        return total
+
+    def pieces(self, size: Poly, piece: int, extra: int | None = None) -> Poly:
+        """`(size + extra) // piece`, rounded up by default; the host computes it where it is not a constant."""
+        extra = piece - 1 if extra is None else extra
+        if size.constant is not None or (size.multiple_of(piece) and extra < piece):
+            return (size + extra) // piece
+        expr: Any = sympy.floor((size.evaluate(lambda symbol: symbol.expr) + extra) / piece)
+        symbol = Symbol(str(expr), expr, (size.hint + extra) // piece)
+        self.buckets[symbol] = Bucket((self.bound(size) + extra) // piece, 1)
+        return Poly.of(symbol)
+
+    def text(self, poly: Poly | int) -> str:
+        poly = Poly.of(poly)
+        self._largest_index = max(self._largest_index, self.bound(poly))
+        terms = []
+        for (variable, symbols), factor in poly.terms.items():
+            factors = [f"(I){self.parameter(symbol)}" for symbol in symbols]
+            if isinstance(variable, Quotient):
+                divide = "quotient" if variable.numerator.is_nonnegative else "floor_quotient"
+                factors.append(f"{divide}((I){self.text(variable.numerator)}, (I){self.text(variable.divisor)})")
+            elif isinstance(variable, Axis):
+                factors.append(variable.name)
+            terms.append(" * ".join(factors if factor == 1 and factors else [*factors, str(factor)]))
+        text = " + ".join(terms) or "0"
+        return f"({text})" if " " in text else text

@@ -1,0 +1,111 @@
+"""Loads and launches kernels on a CUDA device through cupy."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import cupy
+import numpy as np
+import torch
+from cupy_backends.cuda.api import driver
+
+from fxpasses._torch import cuda_runtime
+from fxpasses.cuda import nvrtc
+from fxpasses.cuda.launcher import Start
+from fxpasses.cuda.limits import Limits
+from fxpasses.cuda.reproducer import compile_failure
+from fxpasses.cuda.source import Source, full_text
+from fxpasses.errors import FxPassesError
+from fxpasses.fusion.schedule import Kernel
+
+NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14  # CUfunction_attribute
+COPY_EFFICIENCY = 0.9  # of the memory's nominal rate
+
+
+class _Streams(dict[int, Any]):
+    """cupy launches on any object that has a stream's `ptr`."""
+
+    def __missing__(self, pointer: int) -> Any:
+        return self.setdefault(pointer, SimpleNamespace(ptr=pointer))
+
+
+class Gpu:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.allocate, self._current_device, self._current_stream = cuda_runtime()
+        facts = cupy.cuda.Device(index).attributes
+        self.limits = Limits(
+            architecture=int(cupy.cuda.Device(index).compute_capability),
+            processors=facts["MultiProcessorCount"],
+            threads=facts["MaxThreadsPerMultiProcessor"],
+            shared=facts["MaxSharedMemoryPerMultiprocessor"],
+            l2=facts["L2CacheSize"],
+            bandwidth=COPY_EFFICIENCY * 2 * facts["MemoryClockRate"] / 1e3 * facts["GlobalMemoryBusWidth"] / 8,
+        )
+        if self.limits.architecture < 80:
+            raise FxPassesError(
+                f"fxpasses kernels need compute capability 8.0 or later, and cuda:{index} is "
+                f"sm_{self.limits.architecture}; use fxpasses.optimize for the passes alone"
+            )
+        self._kernels: dict[str, Any] = {}
+        self._streams = _Streams()
+
+    def load(self, sources: dict[Source, Kernel]) -> list[Start]:
+        new = {source.code: source for source in sources if source.code not in self._kernels}
+
+        def build(source: Source) -> bytes:
+            try:
+                return nvrtc.cubin(full_text(source), self.limits.architecture)
+            except nvrtc.CompileError as error:
+                raise compile_failure(sources[source], source, str(error)) from None
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool, torch.cuda.device(self.index):
+            for source, binary in zip(new.values(), pool.map(build, new.values()), strict=True):
+                self._kernels[source.code] = _raw_kernel(source, binary)
+        return [self._starter(source) for source in sources]
+
+    def _starter(self, source: Source) -> Start:
+        function, threads = self._kernels[source.code].kernel, (source.threads,)
+        shared, cooperative = source.shared_bytes, source.cooperative
+        # One opaque struct costs cupy a single conversion, however many parameters it holds.
+        record = np.dtype([("bytes", f"V{8 * (len(source.parameters) + bool(source.scratch_bytes))}")])
+        streams, current_stream, index, view = self._streams, self._current_stream, self.index, np.frombuffer
+
+        def start(grid: tuple[int], parameters: bytes) -> None:
+            function(grid, threads, (view(parameters, record),), shared, streams[current_stream(index)], cooperative)
+
+        return start
+
+    def guard(self, launch: Callable[..., Any]) -> Callable[..., Any]:
+        index, current_device = self.index, self._current_device
+
+        def on_device(*args: Any) -> Any:
+            if current_device() == index:
+                return launch(*args)
+            with torch.cuda.device(index):
+                return launch(*args)
+
+        return launch if torch.cuda.device_count() == 1 else on_device
+
+
+def _raw_kernel(source: Source, binary: bytes) -> cupy.RawKernel:
+    with tempfile.TemporaryDirectory() as folder:  # RawModule reads a cubin only from a file
+        path = Path(folder, f"{source.name}.cubin")
+        path.write_bytes(binary)
+        kernel = cupy.RawModule(path=str(path)).get_function(source.name)
+        kernel.max_dynamic_shared_size_bytes = source.shared_bytes
+    if source.cluster > 8:
+        driver.funcSetAttribute(kernel.kernel.ptr, NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+    return kernel
+
+
+@cache
+def gpu(device: torch.device) -> Gpu:
+    return Gpu(torch.cuda.current_device() if device.index is None else device.index)

@@ -1,0 +1,27 @@
+"""What a plan needs to know of a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    architecture: int  # 90 for sm_90
+    processors: int
+    threads: int  # resident on one processor
+    shared: int  # bytes on one processor; each block takes 1 KB more than it asks for
+    l2: int
+    bandwidth: float  # bytes a microsecond that a copy reaches
+    registers: int = 65536
+
+    @property
+    def cluster(self) -> int:
+        """The most blocks in a cluster. Above 8 is optional: the data-centre cards have it."""
+        if self.architecture < 90:
+            return 1
+        return 16 if self.architecture // 10 in (9, 10) and self.processors >= 100 else min(8, self.processors)
+
+
+H100 = Limits(90, processors=132, threads=2048, shared=228 << 10, l2=50 << 20, bandwidth=3.0e6)
+A100 = Limits(80, processors=108, threads=2048, shared=164 << 10, l2=40 << 20, bandwidth=1.75e6)

@@ -1,0 +1,108 @@
+"""A plan says how threads and blocks share a region's table, and where values wait between phases."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from fxpasses.cuda.demand import Demand
+
+
+class Team(Enum):
+    """How the blocks that share a tile of columns combine their partial results."""
+
+    NONE = "independent blocks"
+    CLUSTER = "cluster"
+    GRID = "cooperative grid"
+
+
+@dataclass(frozen=True)
+class Plan:
+    vector: int  # lanes
+    width: int  # threads across the columns
+    height: int  # threads down the rows
+    items: int  # vectors that a thread loops over
+    unroll: int  # of which so many are loaded at once; if that is all of them, they stay in registers
+    parts: int = 1  # blocks down the rows
+    team: Team = Team.NONE
+    stash: int = 0  # items that wait in shared memory; the others are read again
+    resident: int = 0  # blocks that must fit on one processor; 0 leaves it to the compiler
+    slots: int = 0  # tiles in progress at once, where blocks persist and loop over the tiles
+
+    @property
+    def threads(self) -> int:
+        return ceil_div(self.width * self.height, 32) * 32
+
+    @property
+    def in_registers(self) -> bool:
+        return self.unroll >= self.items
+
+    def describe(self, phases: int) -> str:
+        text = f"{self.width}x{self.height} threads, {self.items} vectors of {self.vector}"
+        if self.team is not Team.NONE:
+            text += f", {self.team.value} of {self.parts}"
+        if phases > 1:
+            text += ", held in registers" if self.in_registers else f", {self.stash} held in shared memory"
+        return text
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def floor_power(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
+
+
+def is_ragged(demand: Demand, vector: int) -> bool:
+    """Whether a run's first and last vectors may hang over its ends."""
+    return not demand.across and demand.factor < vector
+
+
+def row_vectors(demand: Demand, vector: int) -> int:
+    if demand.across:
+        return demand.rows
+    if not is_ragged(demand, vector):
+        return demand.rows // vector
+    return demand.rows // demand.run * ((demand.run + overhang(demand, vector)) // vector)
+
+
+def overhang(demand: Demand, vector: int) -> int:
+    """The most lanes that a run's vectors waste. A lone run starts on a vector."""
+    return (vector - 1) * (1 if demand.columns * demand.rows == demand.run else 2)
+
+
+def tile_columns(demand: Demand, plan: Plan) -> int:
+    return plan.width * (plan.vector if demand.across else 1)
+
+
+def tiles(demand: Demand, plan: Plan) -> int:
+    return ceil_div(demand.columns, tile_columns(demand, plan))
+
+
+def is_direct(demand: Demand, plan: Plan) -> bool:
+    """Whether each thread reduces its columns alone."""
+    return demand.across and plan.height * plan.parts * demand.fold * demand.segment == 1
+
+
+def exchange_pitch(plan: Plan) -> int:
+    return plan.height | 1  # odd, against bank conflicts
+
+
+def staging_pitch(plan: Plan, itemsize: int) -> int:
+    return plan.items * plan.height + max(4 // itemsize, 1)
+
+
+def shared_bytes(demand: Demand, plan: Plan) -> int:
+    """An upper bound on what the emitter allocates."""
+    columns = tile_columns(demand, plan)
+    total = plan.stash * plan.threads * plan.vector * demand.held
+    total += columns * staging_pitch(plan, 1) * demand.staged
+    if not is_direct(demand, plan):
+        partials = columns * exchange_pitch(plan) if demand.across else plan.threads // 32
+        results = columns // demand.fold
+        total += demand.state * (partials + results * plan.parts * (plan.team is Team.CLUSTER))
+        total += demand.column_state * results
+    if plan.width > 1:
+        total += demand.crosswise * plan.width * demand.rows
+    return total + 512  # for alignment

@@ -1,0 +1,157 @@
+"""Lists the plans that a device can run for a demand, and takes the one that the cost model likes best."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+from fxpasses.cuda.cost import estimate, registers
+from fxpasses.cuda.demand import Demand, demand_of
+from fxpasses.cuda.layout import Layout, layouts
+from fxpasses.cuda.limits import Limits
+from fxpasses.cuda.plan import Plan, Team, ceil_div, is_direct, is_ragged, row_vectors, shared_bytes, tile_columns, tiles
+from fxpasses.cuda.sizes import Facts
+from fxpasses.fusion.ir import Region
+
+BUNDLE_THREADS = 256
+MAX_REGISTER_ITEMS = 16
+MAX_REGISTER_BYTES = 320  # of loads that a thread holds at once
+BATCH_BYTES = 128  # of loads in flight for each thread, where it loops
+
+
+def choose_plan(region: Region, facts: Facts, limits: Limits, bundled: bool = False) -> tuple[Layout, Demand, Plan]:
+    """The regions of a bundle must agree on the size of a block."""
+    options = []
+    for layout in layouts(region):
+        demand = demand_of(region, layout, facts)
+        if best := _best(demand, limits, bundled):
+            options.append((best[0], layout, demand, best[1]))
+    return min(options, key=lambda option: option[0])[1:]
+
+
+@lru_cache(maxsize=4096)
+def _best(demand: Demand, limits: Limits, bundled: bool) -> tuple[float, Plan] | None:
+    plans = (plan for plan in candidates(demand, limits) if not bundled or plan.threads == BUNDLE_THREADS)
+    return min(((estimate(demand, plan, limits), plan) for plan in plans), key=lambda pair: pair[0], default=None)
+
+
+def candidates(demand: Demand, limits: Limits) -> Iterator[Plan]:
+    spread = _reducing_plans if demand.state else _pointwise_plans
+    for vector in _vectors(demand):
+        for width, height in dict.fromkeys(_blocks(demand, vector)):
+            for plan in dict.fromkeys(spread(demand, Plan(vector, width, height, 1, 1), limits)):
+                if (shared_bytes(demand, plan) + 1024) * max(plan.resident, 1) <= limits.shared:
+                    yield plan
+
+
+def _vectors(demand: Demand) -> list[int]:
+    _, narrowest, widest = demand.itemsizes
+    full = min(16 // narrowest, 32 // widest)
+    whole = min(full, demand.factor)
+    ragged = [full] if not demand.across and not demand.crosswise and demand.run >= 2 * full else []
+    # A single lane is the last resort: it fits any segment.
+    return list(dict.fromkeys([*ragged, whole, max(whole // 2, 1), *([1] if demand.segment * demand.fold > 32 else [])]))
+
+
+def _blocks(demand: Demand, vector: int) -> Iterator[tuple[int, int]]:
+    rows = row_vectors(demand, vector)
+    group = demand.segment * demand.fold
+    for threads in (128, 256, 512, 1024) if demand.state else (128, 256):
+        if not demand.across:
+            heights = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024]
+            heights += [ceil_div(rows, 32 * items) * 32 for items in (1, 2, 3, 4) if demand.state]
+            for height in heights:
+                width = min(threads // height // group * group, demand.columns)
+                few = rows <= MAX_REGISTER_ITEMS * height or height >= min(32, threads // group // 2)
+                if width and few and (height < 2 * rows or width * height == BUNDLE_THREADS):
+                    yield width, height
+            continue
+        step = group // math.gcd(group, vector)
+        total = demand.columns // vector
+        for target in (2, 4, 8, 16, 32, 64, threads):
+            # Equal tiles leave no thread idle in the last one.
+            for width in (target, ceil_div(total, ceil_div(total, target))):
+                width = min(ceil_div(width, step) * step, total)
+                if 0 < width <= threads:
+                    yield width, threads // width if not demand.state else min(threads // width, max(rows, vector))
+        if demand.state and group == 1:
+            yield min(threads, total), 1
+
+
+def _pointwise_plans(demand: Demand, block: Plan, limits: Limits) -> Iterator[Plan]:
+    rows = ceil_div(row_vectors(demand, block.vector), block.height)
+    for items in (1, 2, 4, 8, 16):
+        items = ceil_div(rows, ceil_div(rows, items))
+        unroll = items if demand.staged else _unroll(demand, block.vector, items)
+        if items == 1 or unroll * block.vector * demand.phases[0].fetched <= MAX_REGISTER_BYTES:
+            if not demand.staged or items * block.height % block.vector == 0 or items == rows:
+                yield replace(block, items=items, unroll=unroll, parts=ceil_div(rows, items))
+
+
+def _unroll(demand: Demand, vector: int, items: int) -> int:
+    fetched = vector * max(max(phase.fetched for phase in demand.phases), 1)
+    most = int(max(1, min(BATCH_BYTES // fetched, 16 if vector < 4 else 8)))
+    return ceil_div(items, ceil_div(items, most))
+
+
+def _reducing_plans(demand: Demand, block: Plan, limits: Limits) -> Iterator[Plan]:
+    if tile_columns(demand, block) // demand.fold > block.threads and not is_direct(demand, block):
+        return  # the results of a tile take a thread each
+    rows = ceil_div(row_vectors(demand, block.vector), block.height)
+    count = tiles(demand, block)
+    residents = [n for n in (1, 2, 3, 4, 6, 8) if 384 <= n * block.threads <= limits.threads] or [8]
+    if demand.crosswise:
+        if rows <= max(4, 32 // block.vector) and not is_ragged(demand, block.vector):
+            for resident in residents:
+                slots = ceil_div(count, ceil_div(count, resident * limits.processors))
+                plan = replace(block, items=rows, unroll=rows, resident=resident, slots=slots)
+                if resident == residents[0] or _has_registers(demand, plan, limits):
+                    yield plan
+        return
+    yield from _holding(demand, replace(block, items=rows), residents, limits)
+    if block.threads < 128 or (demand.across and block.height == 1) or rows < 2:
+        return
+    filling = {resident * limits.processors // count for resident in (1, 2)}
+    for parts in sorted({2, 4, 8, 16} | filling):
+        if 1 < parts <= min(limits.cluster, rows):
+            plan = replace(block, items=ceil_div(rows, parts), parts=parts, team=Team.CLUSTER)
+            yield from _holding(demand, plan, residents, limits)
+    for resident in residents[:3]:
+        blocks = resident * limits.processors
+        # Several rounds, each over fewer tiles, can hold on chip what one round could not.
+        on_chip = limits.processors * limits.shared * 0.8
+        needed = ceil_div(demand.columns * demand.rows * demand.held, int(on_chip))
+        for rounds in {1, max(needed, 1), max(needed // 2, 1)}:
+            slots = ceil_div(count, rounds)
+            if 1 < (parts := min(blocks // slots, rows)):
+                plan = replace(block, items=ceil_div(rows, parts), parts=parts, team=Team.GRID, slots=slots)
+                yield from _holding(demand, plan, [resident], limits)
+
+
+def _holding(demand: Demand, plan: Plan, residents: list[int], limits: Limits) -> Iterator[Plan]:
+    """The ways for a thread to keep its items from one phase to the next."""
+    pinned = residents[0] if plan.team is Team.GRID else 0
+    fetched = plan.items * plan.vector * max(demand.held, *(phase.fetched for phase in demand.phases))
+    if plan.items == 1 or (plan.items <= MAX_REGISTER_ITEMS and fetched <= MAX_REGISTER_BYTES):
+        whole = replace(plan, unroll=plan.items, resident=pinned)
+        if _has_registers(demand, whole, limits) or (plan.items == 1 and not pinned):
+            yield whole
+    if plan.items == 1:
+        return
+    most = min(_unroll(demand, plan.vector, plan.items), ceil_div(plan.items, 2))
+    for resident in residents if demand.held else [pinned]:
+        options = (replace(plan, unroll=unroll, resident=resident) for unroll in (most, ceil_div(most, 2), 1))
+        looping = next((option for option in options if _has_registers(demand, option, limits)), None)
+        if looping is None:
+            if plan.team is Team.NONE and resident in (0, residents[0]):
+                yield replace(plan, unroll=1)  # it may spill, but it runs
+            continue
+        room = limits.shared // max(resident, 1) - 1024 - shared_bytes(demand, looping)
+        stash = min(plan.items, max(room, 0) // (plan.threads * plan.vector * demand.held)) if demand.held else 0
+        yield replace(looping, stash=stash)
+
+
+def _has_registers(demand: Demand, plan: Plan, limits: Limits) -> bool:
+    return registers(demand, plan) <= min(255, limits.registers // (plan.threads * max(plan.resident, 1)))

@@ -1,0 +1,207 @@
+"""Writes the CUDA statements for IR values at one point of the iteration space, or at one vector of points."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxpasses.cuda.frame import Frame, block, c_type, guarded, literal
+from fxpasses.fusion.builder import is_narrow
+from fxpasses.fusion.index import ZERO, Axis, Indirect, Poly
+from fxpasses.fusion.ir import Access, Mask, Value, span_of
+from fxpasses.fusion.operators import OPERATORS, REDUCERS
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    varies: bool = False  # it is a Vec; otherwise all lanes share it
+
+    def __str__(self) -> str:
+        return f"{self.name}[l]" if self.varies else self.name
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """A load, apart from its first use, so that several can be in flight."""
+
+    type: str
+    statement: str  # assigns to {}
+    varies: bool
+    unpack: str = ""
+
+
+def lane_axis(lanes: int) -> Poly:
+    return Poly.of(Axis(Poly.of(lanes), "(I)l")) if lanes > 1 else ZERO
+
+
+@dataclass
+class Scope:
+    frame: Frame
+    lines: list[str]
+    coordinates: dict[Any, Poly]  # of each axis, in terms of C variables
+    lane: Poly = ZERO
+    provide: Callable[[Value], Operand | None] = lambda value: None  # has the first say on every value
+    written: Container[Node] = ()  # the tensors that this kernel also stores
+    streaming: bool = False  # the vectors that it loads and stores are not needed again
+    ragged: bool = False  # only the lanes from `first` to `last` exist
+    known: dict[Value, Operand] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.varying: set[Any] = set(self.lane.leaves)
+        self.lanes = self.lane.variables[0].extent.hint if self.lane.variables else 1  # type: ignore[union-attr]
+        self.coordinates = {**self.frame.rewritten, **self.coordinates}
+
+    def value(self, value: Value) -> Operand:
+        if value not in self.known:
+            self.known[value] = self.provide(value) or self.compute(value)
+        return self.known[value]
+
+    def vector(self, value: Value) -> str:
+        operand = self.value(value)
+        return operand.name if operand.varies else f"spread<{self.lanes}>({operand})"
+
+    def define(self, dtype: torch.dtype, expression: str, varies: bool) -> Operand:
+        name = self.frame.name("v")
+        if varies:
+            self.lines.append(f"Vec<{c_type(dtype)}, {self.lanes}> {name}; {self.each(f'{name}[l] = {expression};')}")
+        else:
+            self.lines.append(f"const {c_type(dtype)} {name} = {expression};")
+        return Operand(name, varies)
+
+    def bind(self, expression: str, varies: bool) -> Operand:
+        """Names a whole Vec, or a scalar."""
+        name = self.frame.name("v")
+        self.lines.append(f"const auto {name} = {expression};")
+        return Operand(name, varies)
+
+    def each(self, statement: str) -> str:
+        return f"FXP_EACH({self.lanes}) {statement}"
+
+    def index(self, poly: Poly) -> Poly:
+        for leaf in poly.leaves:
+            if isinstance(leaf, Indirect) and leaf not in self.coordinates:
+                operand = self.value(leaf.value)
+                axis = Axis(self.frame.size(leaf.extent), f"(I){operand}")
+                self.coordinates[leaf] = Poly.of(axis)
+                self.varying.update([axis] * operand.varies)
+        return poly.substitute(self.coordinates)
+
+    def varies(self, index: Poly) -> bool:
+        return not self.varying.isdisjoint(index.leaves)
+
+    def condition(self, mask: Mask, lane_exists: bool = False) -> tuple[str, bool]:
+        tests, varies = [], False
+        for index in map(self.index, mask):
+            if self.varies(index) and not self.varies(index // self.lanes):
+                index //= self.lanes  # a boundary between vectors: one test serves every lane
+            varies |= self.varies(index)
+            tests += [f"{self.frame.text(index)} >= 0"] * (not index.is_nonnegative)
+        if lane_exists and self.ragged:
+            tests, varies = [*tests, "l >= first && l < last"], True
+        return " && ".join(tests), varies
+
+    def compute(self, value: Value) -> Operand:
+        attr, frame = value.attr, self.frame
+        match value.op:
+            case "const":
+                return Operand(literal(attr, value.dtype))
+            case "scalar":
+                return self.define(value.dtype, f"cast<{c_type(value.dtype)}>({frame.parameter(value)})", False)
+            case "index":
+                index = self.index(attr)
+                return self.define(value.dtype, frame.text(index), self.varies(index))
+            case "inside":
+                test, varies = self.condition(attr)
+                return self.define(value.dtype, test or "true", varies)
+            case "load":
+                fetch, name = self.fetch(attr), frame.name("f")
+                self.lines.append(f"{fetch.type} {name}; {fetch.statement.replace('{}', name)}")
+                return self.bind(name + fetch.unpack, fetch.varies)
+            case "random":
+                return self.random(self.value(value.args[0]), attr[0], self.index(attr[1]))
+            case "checked":
+                index, (used, varies) = self.value(value.args[0]), self.condition(attr[1], self.value(value.args[0]).varies)
+                call = f"checked_index({index}, {frame.text(frame.size(attr[0]))}, {used or 'true'})"
+                return self.define(value.dtype, call, varies or index.varies)
+        return self.arithmetic(value, [self.value(arg) for arg in value.args])
+
+    def arithmetic(self, value: Value, args: list[Operand]) -> Operand:
+        varies, dtype = any(arg.varies for arg in args), value.args[-1].dtype
+        if value.op == "cast":
+            return self.bind(f"cast<{c_type(value.dtype)}>({args[0].name})", varies)
+        if value.op == "bitcast":
+            return self.define(value.dtype, f"bit_cast<{c_type(value.dtype)}>({args[0]})", varies)
+        if value.op == "field":
+            member = REDUCERS[value.args[0].attr.kind].fields[value.attr]
+            return self.define(value.dtype, f"{args[0]}.{member}", varies)
+        operator = OPERATORS[value.op]
+        if operator.packed and is_narrow(dtype):
+            vectors = ", ".join(self.vector(x) if varies else f"spread<1>({self.value(x)})" for x in value.args)
+            return self.bind(f"packed<Pair<{c_type(dtype)}>::{operator.packed}>({vectors}){'[0]' * (not varies)}", varies)
+        template = operator.cuda if dtype.is_floating_point else operator.integer or operator.cuda
+        return self.define(value.dtype, template.format(*args, f="f" * (dtype == torch.float32)), varies)
+
+    def random(self, seed: Operand, stream: int, position: Poly) -> Operand:
+        first = self.first_lane(position)
+        if first is not None and self.lanes % 4 == 0 and first.multiple_of(4):
+            return self.bind(f"uniform_vector<{self.lanes}>({seed}, {stream}, {self.frame.text(first)})", True)
+        return self.define(torch.float32, f"uniform({seed}, {stream}, {self.frame.text(position)})", self.varies(position))
+
+    def first_lane(self, index: Poly) -> Poly | None:
+        """Lane 0's value, if the others follow it one by one."""
+        return index - self.lane if self.lanes > 1 and not self.varies(index - self.lane) else None
+
+    def alignment(self, access: Access, first: Poly) -> tuple[int, int, int]:
+        """The elements in one instruction at best, and `modulus` and `rest` such that the vector starts at `rest`."""
+        word = min(self.lanes, 16 // access.dtype.itemsize)
+        factors = dict(first.terms)
+        constant = factors.pop((None, ()), 0) + self.frame.offsets.get(access.tensor, 0)
+        modulus = math.gcd(word, *factors.values())
+        return word, modulus, constant % modulus
+
+    def fetch(self, access: Access) -> Fetch:
+        frame, element = self.frame, c_type(access.dtype)
+        pointer, address = frame.parameter(access.tensor), self.index(access.address)
+        use = "PLAIN" if access.tensor in self.written else "READ_ONLY"
+        wanted, mask_varies = self.condition(access.mask)
+        if (first := self.first_lane(address)) is not None:
+            word, modulus, rest = self.alignment(access, first)
+            aligned, lanes, unpack = math.gcd(modulus, rest), self.lanes, ".unpack()"
+            if rest and modulus == word:  # load the aligned words around it
+                first, aligned, lanes, unpack = first - rest, word, lanes + word, f".unpack<{lanes}, {rest}>()"
+            if aligned == word or aligned * access.dtype.itemsize >= 4:
+                use = "ONCE" if self.streaming and use == "READ_ONLY" and access.bytes > 1 << 20 else use
+                packed, traits = f"Packed<{element}, {lanes}>", f"<{use}, {lanes}, {aligned}>"
+                load = f"load_vector{traits}({pointer} + {frame.text(first)})"
+                if self.ragged or mask_varies or lanes > self.lanes:
+                    span = frame.text(frame.size(span_of(access.tensor)))
+                    load = f"load_within{traits}({pointer}, (I){frame.text(first)}, (I){span})"
+                load = f"{wanted} ? {load} : {packed}()" if wanted and not mask_varies else load
+                return Fetch(packed, f"{{}} = {load};", True, unpack)
+        varies = self.varies(address) or mask_varies
+        wanted = self.condition(access.mask, lane_exists=varies)[0]
+        load = f"load<{use}>({pointer} + {frame.text(address)})"
+        load = f"{wanted} ? {load} : ({element})cast<{element}>(0)" if wanted else load
+        if varies:
+            return Fetch(f"Vec<{element}, {self.lanes}>", self.each(f"{{}}[l] = {load};"), True)
+        return Fetch(element, f"{{}} = {load};", False)
+
+    def store(self, access: Access, value: Value, conditions: list[str | None]) -> None:
+        pointer, address, operand = self.frame.parameter(access.tensor), self.index(access.address), self.value(value)
+        statement = f"{pointer}[{self.frame.text(address)}] = {operand};"
+        if self.varies(address) or operand.varies:
+            statement = self.each(f"if (l >= first && l < last) {statement}" if self.ragged else statement)
+        lines = [statement]
+        if (first := self.first_lane(address)) is not None:
+            word, modulus, rest = self.alignment(access, first)
+            aligned, use = math.gcd(modulus, rest), "ONCE" if self.streaming else "PLAIN"
+            if aligned > 1 or word == 1:
+                whole = [f"store_vector<{use}, {aligned}>({pointer} + {self.frame.text(first)}, {self.vector(value)});"]
+                lines = block(f"if (last - first == {self.lanes})", whole) + block("else", lines) if self.ragged else whole
+        self.lines += guarded(conditions, lines)

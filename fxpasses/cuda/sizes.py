@@ -1,0 +1,74 @@
+"""What a kernel may assume of run-time sizes and pointers. Calls that agree on it share one kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Node
+
+from fxpasses.fusion.builder import polys_of
+from fxpasses.fusion.index import Poly, Quotient, Symbol
+from fxpasses.fusion.ir import Region, span_of
+
+WIDEST_VECTOR = 16
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """A symbol's value is at most `bound`, and a multiple of `factor`."""
+
+    bound: int
+    factor: int
+
+    @staticmethod
+    def around(value: int) -> Bucket:
+        return Bucket(1 << max(value - 1, 1).bit_length(), math.gcd(value, WIDEST_VECTOR))
+
+
+@dataclass(frozen=True)
+class Facts:
+    buckets: Mapping[Symbol, Bucket] = field(default_factory=dict)
+    offsets: Mapping[Node, int] = field(default_factory=dict)  # elements past a 16-byte boundary, where not 0
+
+    def bound(self, size: Poly) -> int:
+        return size.evaluate(lambda symbol: self.buckets[symbol].bound)
+
+    def factor(self, size: Poly) -> int:
+        """The largest vector width that surely divides a size."""
+        return math.gcd(size.evaluate(lambda symbol: self.buckets[symbol].factor), WIDEST_VECTOR)
+
+    def exposing(self, size: Poly, width: int) -> tuple[dict[Symbol, Poly], Facts]:
+        """Symbols rewritten as multiples of new ones, as far as it takes to show that `width` divides `size`."""
+        rewritten, buckets = {}, dict(self.buckets)
+        for symbol in dict.fromkeys(symbols_of(size)):
+            missing = width // math.gcd(*size.terms.values(), width)
+            bucket = self.buckets[symbol]
+            if (step := math.gcd(missing, bucket.factor)) > 1:
+                smaller = Symbol(f"({symbol.name})/{step}", symbol.expr / step, symbol.hint // step)
+                rewritten[symbol] = Poly.of(smaller) * step
+                buckets[smaller] = Bucket(bucket.bound // step, bucket.factor // step)
+                size = size.substitute(rewritten)
+        return rewritten, Facts(buckets, self.offsets)
+
+
+def symbols_of(poly: Poly) -> Iterator[Symbol]:
+    for variable, symbols in poly.terms:
+        yield from symbols
+        if isinstance(variable, Quotient):
+            yield from symbols_of(variable.numerator + variable.divisor)
+        elif variable:
+            yield from symbols_of(variable.extent)
+
+
+def region_symbols(region: Region) -> list[Symbol]:
+    polys = [axis.extent for axis in region.axes] + [span_of(tensor) for tensor in region.tensors]
+    polys += [store.access.address for store in region.stores]
+    polys += [poly for value in region.values for poly in polys_of(value.attr)]
+    return list(dict.fromkeys(symbol for poly in polys for symbol in symbols_of(poly)))
+
+
+def evaluate(size: Poly, bound: Mapping[Any, Any]) -> int:
+    return size.evaluate(lambda symbol: int(symbol.expr.xreplace(bound)))

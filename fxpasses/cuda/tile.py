@@ -1,0 +1,130 @@
+"""Where each thread stands in the region's table, and the scopes that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fxpasses.cuda.demand import Demand
+from fxpasses.cuda.frame import Frame, block
+from fxpasses.cuda.layout import Layout
+from fxpasses.cuda.plan import Plan, Team, is_ragged, overhang, tile_columns
+from fxpasses.cuda.scope import Operand, Scope, lane_axis
+from fxpasses.cuda.sizes import Facts
+from fxpasses.fusion.index import ONE, ZERO, Axis, Indirect, Poly, extent_of, unflatten
+from fxpasses.fusion.ir import Region, Value, lead_access
+
+
+class Tile:
+    """The code for one tile of columns. It may use `block`, `thread`, `tile`, `part`, `tx`, `ty` and `items`."""
+
+    def __init__(self, region: Region, layout: Layout, demand: Demand, plan: Plan, facts: Facts) -> None:
+        self.region, self.layout, self.demand, self.plan = region, layout, demand, plan
+        self.ragged = is_ragged(demand, plan.vector)
+        vectorised = extent_of(layout.columns if layout.across else layout.run)
+        rewritten, facts = facts.exposing(vectorised, 1 if self.ragged else plan.vector)
+        self.frame = frame = Frame(facts, rewritten)
+        self.written = {store.access.tensor for store in region.stores}
+        self.lane = lane_axis(plan.vector)
+        self.lines: list[str] = []
+
+        self.columns = self.extent(layout.columns)
+        self.count = frame.pieces(self.columns, tile_columns(demand, plan))
+        if self.ragged:
+            self.run_vectors = frame.pieces(self.extent(layout.run), plan.vector, overhang(demand, plan.vector))
+            self.rows = self.extent(layout.looped[: -len(layout.run)]) * self.run_vectors
+        else:
+            self.rows = self.extent(layout.looped) // (1 if layout.across else plan.vector)
+        # A team's blocks take turns down the rows, which balances them. Independent blocks take a stretch each.
+        self.interleaved = plan.team is not Team.NONE
+        self.parts = Poly.of(plan.parts) if demand.state else frame.pieces(self.rows, plan.items * plan.height)
+        self.step = plan.height * (plan.parts if self.interleaved else 1)
+        self.blocks = (Poly.of(plan.slots) if plan.slots else self.count) * self.parts
+        self.valid = self._place_thread()
+
+    def extent(self, axes: Sequence[Axis]) -> Poly:
+        return self.frame.size(extent_of(axes))
+
+    def coordinates(self, axes: Sequence[Axis], flat: Poly) -> dict[Any, Poly]:
+        return dict(zip(axes, unflatten(flat, [self.extent([axis]) for axis in axes]), strict=True))
+
+    def scope(self, lines: list[str], coordinates: dict[Any, Poly], lane: Poly = ZERO, **traits: Any) -> Scope:
+        return Scope(self.frame, lines, coordinates, lane, written=self.written, **traits)
+
+    def clamped(self, name: str, position: str, extent: Poly, exact: bool, lines: list[str]) -> Poly:
+        """Defines a coordinate. A thread beyond the edge repeats the last one, so that its loads stay in bounds."""
+        last = self.frame.text(extent - 1)
+        lines.append(f"const I {name} = {position if exact else f'fxp::minimum((I)({position}), (I){last})'};")
+        return ZERO if extent == 1 else Poly.of(Axis(extent, name))
+
+    def _place_thread(self) -> str | None:
+        plan, text, across = self.plan, self.frame.text, self.layout.across
+        units = self.columns // (plan.vector if across else 1)
+        exact = units.multiple_of(plan.width) and (not plan.slots or self.count.multiple_of(plan.slots))
+        exact &= (not plan.slots or self.count.constant is not None) and plan.threads == plan.width * plan.height
+        unit = self.clamped("unit", f"tile * {plan.width} + tx", units, exact, self.lines)
+        self.column = self.coordinates(self.layout.columns, unit * plan.vector + self.lane if across else unit)
+        if not exact:
+            inside = f"thread < {plan.width * plan.height} && tile * {plan.width} + tx < {text(units)}"
+            self.lines.append(f"const bool valid = {inside};")
+        stretch = plan.height * (1 if self.interleaved else plan.items)
+        self.lines.append(f"const I origin = part * {stretch} + ty;")
+        items = str(plan.items)
+        if self.rows != plan.items * plan.height * plan.parts:
+            left = f"quotient((I)({text(self.rows + (self.step - 1))} - origin), (I){self.step})"
+            items = f"origin < {text(self.rows)} ? fxp::minimum({left}, (I){plan.items}) : 0"
+        self.lines.append(f"const int items = {items if exact else f'!valid ? 0 : {items}'};")
+        return None if exact else "valid"
+
+    def prologue(self) -> list[str]:
+        plan, text = self.plan, self.frame.text
+        fast = plan.width if self.layout.across else plan.height
+        tx, ty = ("%", "/") if self.layout.across else ("/", "%")
+        lines = ["const int thread = threadIdx.x;"]
+        lines.append(f"const int tx = threadIdx.x {tx} {fast}, ty = threadIdx.x {ty} {fast};")
+        # Neighbouring blocks take neighbouring memory, but a cluster's blocks must be consecutive.
+        if self.layout.across and plan.team is not Team.CLUSTER:
+            tiles = text(Poly.of(plan.slots) if plan.slots else self.count)
+            return [*lines, f"const I first_tile = block % (unsigned){tiles}, part = block / (unsigned){tiles};"]
+        parts = text(self.parts)
+        if self.count == ONE:
+            return [*lines, "const I first_tile = 0, part = block;"]
+        return [*lines, f"const I first_tile = block / (unsigned){parts}, part = block % (unsigned){parts};"]
+
+    def loop(self) -> list[str]:
+        """The tile's lines, once or for each tile that a persistent block takes."""
+        if not self.plan.slots or self.count == self.plan.slots:
+            return block("", ["const I tile = first_tile;", *self.lines])
+        # Every block must reach a grid barrier equally often, even one that has run out of tiles.
+        position = "tile - first_tile" if self.plan.team is Team.GRID else "tile"
+        head = f"for (I tile = first_tile; {position} < {self.frame.text(self.count)}; tile += {self.plan.slots})"
+        reuses_shared = self.layout.across or self.plan.height > 32 or self.region.segment
+        return block(head, self.lines + ["__syncthreads();"] * bool(reuses_shared))
+
+    def item(self, provide: Callable[[Scope, Value], Operand | None], streaming: bool) -> Scope:
+        """The scope of the thread's vector number `k`."""
+        layout, plan, text = self.layout, self.plan, self.frame.text
+        lines = [f"const I row = origin + k * (I){self.step};"]
+        row = ZERO if self.rows == 1 else Poly.of(Axis(self.rows, "row"))
+        coordinates = dict(self.column)
+        if self.ragged:
+            coordinates |= self.coordinates(layout.looped[: -len(layout.run)], row // self.run_vectors)
+            start = row % self.run_vectors * plan.vector - self._misalignment(coordinates)
+            coordinates |= self.coordinates(layout.run, start + self.lane)
+            room = f"fxp::minimum((I){text(self.extent(layout.run) - start)}, (I){plan.vector})"
+            first = "0" if start.is_nonnegative else f"fxp::maximum((I){text(-start)}, (I)0)"
+            lines += [f"const int first = {first}, last = {room};", "if (last <= 0) continue;"]
+        else:
+            coordinates |= self.coordinates(layout.looped, row if layout.across else row * plan.vector + self.lane)
+        scope = self.scope(lines, coordinates, self.lane, streaming=streaming, ragged=self.ragged)
+        scope.provide = lambda value: provide(scope, value)
+        return scope
+
+    def _misalignment(self, coordinates: dict[Any, Poly]) -> Poly:
+        """How far into a vector of the lead tensor this run starts."""
+        lead, run = lead_access(self.region.accesses), self.layout.run
+        indirect = any(isinstance(leaf, Indirect) for leaf in lead.address.leaves)
+        if indirect or lead.address.stride(run[-1]) != 1 or overhang(self.demand, 2) == 1:
+            return ZERO
+        start = lead.address.substitute(self.frame.rewritten | coordinates | dict.fromkeys(run, ZERO))
+        return (start + self.frame.offsets.get(lead.tensor, 0)) % self.plan.vector

@@ -1,0 +1,108 @@
+"""Makes IR values, each distinct one once."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from fxpasses.fusion.index import Axis, Indirect, Poly
+from fxpasses.fusion.ir import HALVES, Access, Mask, Reduction, Value, reachable
+from fxpasses.fusion.operators import OPERATORS
+
+Number = bool | int | float
+
+
+def is_narrow(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize < 4
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._values: dict[Any, Value] = {}
+
+    def make(self, op: str, dtype: torch.dtype, args: tuple[Value, ...] = (), attr: Any = None) -> Value:
+        key = (op, dtype, args, repr(attr) if op == "const" else attr)  # repr tells -0.0 from 0.0
+        if key not in self._values:
+            polys = polys_of(attr)
+            args += tuple(leaf.value for poly in polys for leaf in poly.leaves if isinstance(leaf, Indirect))
+            axes = frozenset().union(*(x.axes for x in (*args, *polys)))
+            stage = max((arg.stage for arg in args), default=0)
+            if op == "reduce":
+                axes, stage = axes - attr.axes, stage + 1
+            self._values[key] = Value(op, dtype, args, attr, axes, stage)
+        return self._values[key]
+
+    def const(self, number: Number, dtype: torch.dtype) -> Value:
+        if is_narrow(dtype):
+            return self.cast(self.const(number, torch.float32), dtype)
+        kind = float if dtype.is_floating_point else bool if dtype == torch.bool else int
+        return self.make("const", dtype, attr=kind(number))
+
+    def index(self, poly: Poly, dtype: torch.dtype = torch.int64) -> Value:
+        return self.make("index", dtype, attr=poly)
+
+    def cast(self, value: Value, dtype: torch.dtype, rounding: Any = None) -> Value:
+        if value.dtype == dtype:
+            return value
+        if value.op == "where" and value.dtype in HALVES and dtype in (torch.float32, torch.float64):
+            # Widening each branch lets it meet a removable rounding, across a concatenation.
+            return self.apply("where", value.args[0], *(self.cast(arg, dtype) for arg in value.args[1:]))
+        return self.make("cast", dtype, (value,), rounding)
+
+    def apply(self, op: str, *operands: Value | Number) -> Value:
+        """Operands have one type, but for `where`'s condition; numbers take that type."""
+        dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Value))
+        args = tuple(x if isinstance(x, Value) else self.const(x, dtype) for x in operands)
+        operator = OPERATORS[op]
+        result = torch.bool if operator.predicate else dtype
+        if is_narrow(dtype) and op != "where" and not (operator.packed and dtype in HALVES):
+            return self.cast(self.apply(op, *(self.cast(arg, torch.float32) for arg in args)), result)
+        if op in ("mul", "shared_mul"):
+            for factor, other in (args, args[::-1]):
+                if factor.op == "const" and factor.attr == 1:
+                    return other
+        return self.make(op, result, args)
+
+    def select(self, mask: Mask, inside: Value, outside: Value) -> Value:
+        return self.apply("where", self.make("inside", torch.bool, attr=mask), inside, outside) if mask else inside
+
+    def reduce(self, kind: str, axes: frozenset[Axis], *args: Value) -> list[Value]:
+        """The reducer's fields."""
+        x = args[0]
+        if not axes:
+            return [self.apply("sub", x, x), x] if kind == "welford" else list(args)
+        state = self.make("reduce", x.dtype, args, Reduction(kind, axes))
+        dtypes = [x.dtype] * 2 if kind == "welford" else [arg.dtype for arg in args]
+        return [self.make("field", dtype, (state,), i) for i, dtype in enumerate(dtypes)]
+
+    def rewrite(
+        self, roots: Iterable[Value], change: Callable[[Value, tuple[Value, ...]], Value | None]
+    ) -> dict[Value, Value]:
+        """Rebuild what `roots` depend on. `change` gets a value and its new operands, and may give a replacement."""
+        new: dict[Value, Value] = {}
+        for value in reachable(roots):
+            indirect = [leaf for poly in polys_of(value.attr) for leaf in poly.leaves if isinstance(leaf, Indirect)]
+            args = tuple(new[arg] for arg in value.args[: len(value.args) - len(indirect)])
+            moved = {leaf: Poly.of(Indirect(new[leaf.value], leaf.extent)) for leaf in indirect}
+            attr = _substitute(value.attr, moved) if moved else value.attr
+            new[value] = change(value, args) or self.make(value.op, value.dtype, args, attr)
+        return new
+
+
+def polys_of(attr: Any) -> list[Poly]:
+    if isinstance(attr, Access):
+        return [attr.address, *attr.mask]
+    if isinstance(attr, tuple):
+        return [poly for item in attr for poly in polys_of(item)]
+    return [attr] if isinstance(attr, Poly) else []
+
+
+def _substitute(attr: Any, moved: dict[Indirect, Poly]) -> Any:
+    if isinstance(attr, Access):
+        return dataclasses.replace(attr, address=attr.address.substitute(moved), mask=_substitute(attr.mask, moved))
+    if isinstance(attr, tuple):
+        return tuple(_substitute(item, moved) for item in attr)
+    return attr.substitute(moved) if isinstance(attr, Poly) else attr

@@ -1,0 +1,120 @@
+"""The composite operators that AOTAutograd expands for us. Batch norm is left to its own pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxpasses._torch import get_decompositions
+
+aten = torch.ops.aten
+
+_FROM_TORCH = """
+    _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data _safe_softmax logsumexp
+    native_layer_norm native_layer_norm_backward native_group_norm_backward _fused_rms_norm _fused_rms_norm_backward
+    _weight_norm_interface linalg_vector_norm norm nansum count_nonzero
+    nll_loss_forward nll_loss2d_forward mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward
+    huber_loss huber_loss_backward binary_cross_entropy_with_logits soft_margin_loss soft_margin_loss_backward
+    silu silu_backward gelu gelu_backward mish mish_backward elu elu_backward celu glu glu_backward
+    hardswish hardswish_backward hardsigmoid hardsigmoid_backward hardtanh_backward hardshrink softshrink
+    leaky_relu leaky_relu_backward _prelu_kernel _prelu_kernel_backward softplus softplus_backward
+    log_sigmoid_forward log_sigmoid_backward sigmoid_backward tanh_backward threshold threshold_backward
+    native_dropout_backward logit logit_backward addcmul addcdiv lerp nan_to_num isposinf isneginf
+    xlogy special_xlog1py logaddexp logaddexp2 frac sinc deg2rad rad2deg heaviside
+    stack roll select_backward slice_backward pixel_shuffle pixel_unshuffle channel_shuffle
+    reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
+"""
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = dict(
+    get_decompositions([getattr(aten, name) for name in _FROM_TORCH.split()])
+)
+
+
+def _decomposes(*targets: Any) -> Callable[[Callable[..., Any]], None]:
+    return lambda function: DECOMPOSITIONS.update(dict.fromkeys(targets, function))
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@_decomposes(aten.native_group_norm.default)
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, n: int, channels: int, pixels: int, groups: int, eps: float
+) -> Any:
+    """Subtracts the mean before scaling, which torch's decomposition does not, and so keeps a small deviation."""
+    if x.numel() == 0:
+        return NotImplemented
+    grouped = _widen(x).reshape(n, groups, channels // groups, pixels)
+    variance, mean = torch.var_mean(grouped, (2, 3), correction=0, keepdim=True)
+    scale = rstd = torch.rsqrt(variance + eps)
+    if weight is not None:
+        scale = rstd * _widen(weight).view(groups, -1, 1)
+    y = (grouped - mean) * scale
+    if bias is not None:
+        y = y + _widen(bias).view(groups, -1, 1)
+    statistics = torch.promote_types(x.dtype, next((p for p in (weight, bias) if p is not None), x).dtype)
+    return y.reshape(x.shape).to(x.dtype), mean.view(n, groups).to(statistics), rstd.view(n, groups).to(statistics)
+
+
+@_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def _nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, total: Tensor
+) -> Tensor:
+    """A comparison with each class's number, where torch's decomposition scatters."""
+    dim = min(x.ndim - 1, 1)
+    counted = target != ignore_index
+    grad = -(_widen(grad) / _widen(total) if reduction == 1 else _widen(grad))
+    if weight is not None:
+        grad = grad * _widen(weight)[torch.where(counted, target, 0).unsqueeze(0)].squeeze(0)
+    classes = torch.arange(x.shape[dim], device=x.device, dtype=torch.int32).view(-1, *[1] * (x.ndim - dim - 1))
+    hit = classes == torch.where(counted, target, -1).to(torch.int32).unsqueeze(dim)
+    return torch.where(hit, grad.expand(target.shape).unsqueeze(dim), 0).to(x.dtype)
+
+
+@_decomposes(aten._adaptive_avg_pool2d.default)
+def _adaptive_average_pool(x: Tensor, size: list[int]) -> Any:
+    window = _even_window(x.shape, size)
+    return aten.avg_pool2d(x, window) if window else NotImplemented
+
+
+@_decomposes(aten._adaptive_avg_pool2d_backward.default)
+def _adaptive_average_pool_backward(grad: Tensor, x: Tensor) -> Any:
+    window = _even_window(x.shape, grad.shape)
+    return aten.avg_pool2d_backward(grad, x, window, window, [0, 0], False, True, None) if window else NotImplemented
+
+
+def _even_window(larger: Any, smaller: Any) -> list[int] | None:
+    pairs = list(zip(larger[-2:], smaller[-2:], strict=True))
+    even = all(isinstance(a, int) and isinstance(b, int) and b and a and a % b == 0 for a, b in pairs)
+    return [a // b for a, b in pairs] if even else None
+
+
+def _whole_scales(larger: Any, smaller: Any, scales: Any) -> list[int] | None:
+    window = _even_window(larger, smaller)
+    return window if window and all(s in (None, w) for s, w in zip(scales, window, strict=True)) else None
+
+
+def _like(y: Tensor, x: Tensor) -> Tensor:
+    channels_last = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
+    return y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+@_decomposes(aten.upsample_nearest2d.default)
+def _upsample(x: Tensor, size: list[int], scale_h: float | None = None, scale_w: float | None = None) -> Any:
+    window = _whole_scales(size, x.shape, (scale_h, scale_w))
+    if not window or math.prod(window) == 1:
+        return NotImplemented
+    n, c, h, w = x.shape
+    return _like(x[:, :, :, None, :, None].expand(n, c, h, window[0], w, window[1]).reshape(n, c, *size), x)
+
+
+@_decomposes(aten.upsample_nearest2d_backward.default)
+def _upsample_backward(
+    grad: Tensor, size: list[int], original: list[int], scale_h: float | None = None, scale_w: float | None = None
+) -> Any:
+    window = _whole_scales(size, original, (scale_h, scale_w))
+    return aten.avg_pool2d(grad, window, divisor_override=1) if window else NotImplemented

@@ -1,0 +1,177 @@
+"""Lowers FX nodes to IR values, one element at a time, by the rules in `rules/`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fxpasses.fusion.builder import Builder, Number
+from fxpasses.fusion.index import ZERO, Index, Indirect, Poly, dot, flatten, size
+from fxpasses.fusion.ir import Access, Mask, Value, shape_of, strides_of, val
+
+
+class Kind(Enum):
+    VIEW = auto()  # an alias of its first argument
+    ELEMENT = auto()  # each element is a formula of a few operand elements
+    REDUCTION = auto()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Every function takes the operator's arguments in schema order, with defaults filled in."""
+
+    kind: Kind
+    lower: Callable[..., Value]  # takes a Site first
+    refuse: Callable[..., str | None] | None = None  # takes the node first; says why this call cannot fuse
+    dims: Callable[..., Any] | None = None  # a reduction's `dim`
+    rereads: bool = False  # reads each element of its first argument several times
+    ignores: int | None = None  # an argument whose elements it does not read
+
+
+RULES: dict[Any, Rule] = {}
+
+
+def lowers(*targets: Any, kind: Kind = Kind.ELEMENT, **traits: Any) -> Callable[[Callable[..., Value]], Any]:
+    def register(lower: Callable[..., Value]) -> Callable[..., Value]:
+        RULES.update(dict.fromkeys(targets, Rule(kind, lower, **traits)))
+        return lower
+
+    return register
+
+
+def call_of(node: Node) -> Node:
+    """The node that names the operator: for one of several results, the call that made them all."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def arguments(call: Node) -> list[Any]:
+    schema = call.target._schema.arguments  # type: ignore[union-attr]
+    return [*call.args, *(call.kwargs.get(a.name, a.default_value) for a in schema[len(call.args) :])]
+
+
+def size_argument(arg: Node | int) -> Poly:
+    return size(val(arg) if isinstance(arg, Node) else arg)
+
+
+def reduced_dims(node: Node) -> tuple[Node, list[int]]:
+    """A reduction's input, and the dimensions of it that go."""
+    call = call_of(node)
+    source, *rest = arguments(call)
+    dims = RULES[call.target].dims(*rest)  # type: ignore[misc]
+    rank = val(source).ndim
+    dims = [dims] if isinstance(dims, int) else dims
+    return source, sorted({d % rank for d in dims or range(rank)} if rank else ())
+
+
+class Seeds:
+    """The one random number that a graph draws from torch's generator; each dropout has its own stream under it."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[torch.device, Node] = {}
+        self.streams: dict[Node, int] = {}
+
+    def of(self, device: torch.device) -> Node:
+        if device not in self.nodes:
+            limits = (-(2**63), 2**63 - 1, [])
+            node = Graph().call_function(torch.ops.aten.randint.low, limits, {"dtype": torch.int64, "device": device})
+            node.meta["val"] = torch.empty((), dtype=torch.int64, device="meta")
+            self.nodes[device] = node
+        return self.nodes[device]
+
+
+class Lowering:
+    """Computes nodes from those `in_memory`, which it loads, and from those it was told are `local`."""
+
+    def __init__(self, in_memory: Container[Node], shared: Container[Node], seeds: Seeds, device_type: str) -> None:
+        self.build = Builder()
+        self.in_memory, self.shared, self.seeds, self.device_type = in_memory, shared, seeds, device_type
+        self.local: dict[Node, Value] = {}
+        self.visited: dict[Node, None] = {}
+        self._read: dict[tuple[Node, Index, Mask], Value] = {}
+
+    def read(self, node: Node, index: Index, mask: Mask = ()) -> Value:
+        if node in self.local:
+            return self.local[node]
+        key = (node, index, mask)
+        if key not in self._read:
+            if node not in self.in_memory:
+                self._read[key] = self.compute(node, index, mask)
+            elif val(node).device.type != self.device_type:
+                self._read[key] = self.build.make("scalar", val(node).dtype, attr=node)
+            else:
+                self._read[key] = self.load(Access(node, dot(index, strides_of(node)), mask))
+        return self._read[key]
+
+    def load(self, access: Access) -> Value:
+        return self.build.make("load", access.dtype, attr=access)
+
+    def compute(self, node: Node, index: Index, mask: Mask = ()) -> Value:
+        """One element of `node`. A reduction takes an index into its input."""
+        call = call_of(node)
+        value = RULES[call.target].lower(Site(self, node, index, mask), *arguments(call))
+        self.visited[call] = None
+        return self.build.cast(value, val(node).dtype)
+
+
+@dataclass(frozen=True)
+class Site:
+    """The element that a rule is asked for. Where `mask` is false it is not used, and `index` may be out of range."""
+
+    lowering: Lowering
+    node: Node
+    index: Index
+    mask: Mask
+
+    @property
+    def build(self) -> Builder:
+        return self.lowering.build
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return val(self.node).dtype
+
+    @property
+    def result(self) -> Any:
+        """Which of the operator's results this is."""
+        return self.node.args[1] if self.node.target is operator.getitem else 0
+
+    def read(self, node: Node, index: Any) -> Value:
+        index = tuple(ZERO if n == 1 else i for i, n in zip(index, shape_of(node), strict=True))
+        return self.lowering.read(node, index, self.mask)
+
+    def operand(self, arg: Node | Number, dtype: torch.dtype | None = None) -> Value:
+        """A tensor broadcast to this element, a run-time number or a constant."""
+        dtype = dtype or self.dtype
+        if not isinstance(arg, Node):
+            return self.build.const(arg, dtype)
+        if isinstance(val(arg), torch.Tensor):
+            return self.build.cast(self.read(arg, self.index[len(self.index) - val(arg).ndim :]), dtype)
+        if isinstance(val(arg), Number):
+            return self.build.const(val(arg), dtype)
+        own = torch.float64 if isinstance(val(arg), torch.SymFloat) else torch.int64
+        return self.build.cast(self.build.make("scalar", own, attr=(val(arg).node.expr, val(arg).node.hint)), dtype)
+
+    def within(self, mask: Mask, inside: Callable[[Site], Value], outside: Value) -> Value:
+        """`inside`'s value where `mask` holds; it loads nothing elsewhere."""
+        mask = tuple(condition for condition in mask if not condition.is_nonnegative)
+        value = inside(replace(self, mask=self.mask + mask))
+        return self.build.select(mask, self.build.cast(value, outside.dtype), outside)
+
+    def checked(self, position: Value, extent: Poly) -> Poly:
+        value = self.build.make("checked", torch.int64, (position,), (extent, self.mask))
+        return Poly.of(Indirect(value, extent))
+
+    def uniform(self) -> Value:
+        seeds = self.lowering.seeds
+        seed = self.lowering.load(Access(seeds.of(val(self.node).device), ZERO))
+        stream = seeds.streams.setdefault(call_of(self.node), len(seeds.streams))
+        # Counting in memory order lets the elements of one vector share a block of random bits.
+        order = sorted(range(len(self.index)), key=lambda d: -strides_of(self.node)[d].hint)
+        position = flatten([self.index[d] for d in order], [shape_of(self.node)[d] for d in order])
+        return self.build.make("random", torch.float32, (seed,), (stream, position))

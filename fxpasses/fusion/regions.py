@@ -1,0 +1,142 @@
+"""Turns a group into a region: lowers its members, chooses what waits between phases, and settles the roundings."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch.fx import Node
+
+from fxpasses.fusion.builder import Builder, is_narrow
+from fxpasses.fusion.groups import Group
+from fxpasses.fusion.ir import Region, Store, Value, inputs_of, lead_access, memory_order, reachable
+from fxpasses.fusion.lowering import Lowering
+from fxpasses.fusion.operators import OPERATORS, REDUCERS
+
+
+def build_region(group: Group, stored: Container[Node], lowering: Lowering) -> Region:
+    assert group.structure is not None
+    stores = []
+    for member in group.members:
+        value = lowering.local[member.node] = lowering.compute(member.node, member.index)
+        if member.node in stored:
+            stores.append(Store(member.result, value, member.span - member.reduced, member.in_place))
+    region = Region(group.axes, *group.structure, tuple(stores), (), tuple(lowering.visited))
+    if not region.reduced:  # a member that is not stored has no say in the order of the loops
+        region = replace(region, axes=memory_order(region.axes, lead_access(region.accesses)))
+    return _finish(replace(region, held=_choose_held(region)), lowering.build)
+
+
+def _is_rounding(value: Value) -> bool:
+    return value.op == "cast" and value.attr is not None
+
+
+def _choose_held(region: Region) -> tuple[Value, ...]:
+    """The fewest bytes an element from which later phases can work; among equals, those that leave least to redo."""
+    everywhere = frozenset(region.axes)
+
+    def outcome(chosen: set[Value]) -> tuple[tuple[int, int], dict[Value, None], list[Value]]:
+        seen: set[Value] = set()
+        held: dict[Value, None] = {}
+        redone = []
+        for phase in region.phases:
+            needed = reachable(inputs_of(phase), lambda v: v.axes.isdisjoint(region.reduced) or v in chosen & seen)
+            for value in needed:
+                if value in seen and value.axes == everywhere:
+                    if value in chosen or value.op == "load":
+                        held[value] = None
+                    else:
+                        redone.append(value)
+            seen.update(needed)
+        work = sum(OPERATORS[value.op].cost if value.op in OPERATORS else 1 for value in redone)
+        return (sum(value.dtype.itemsize for value in held), work), held, redone
+
+    chosen: set[Value] = set()
+    (size, work), held, redone = outcome(chosen)
+    for value in dict.fromkeys(redone):
+        if _is_rounding(value) and value.attr.kept is False:
+            continue
+        cost, other, _ = outcome(chosen | {value})
+        # Holding a value in half rounds it, which a few saved instructions are not worth.
+        if cost < (size, work - 8 * _is_rounding(value)):
+            chosen.add(value)
+            (size, work), held = cost, other
+    return tuple(held)
+
+
+def _finish(region: Region, build: Builder) -> Region:
+    stored = _settle_roundings(region)
+    approximable = _approximable(region)
+    removed = {value for value in region.values if _is_rounding(value) and not value.attr.kept}
+
+    def change(removed: set[Value], value: Value, args: tuple[Value, ...]) -> Value | None:
+        if value.op == "cast" and value.args[0] in removed:
+            return build.cast(args[0].args[0], value.dtype)
+        if value in approximable and value.op == "exp":
+            return build.apply("fast_exp", *args)
+        if value in approximable and value.op == "div":
+            return build.apply("fast_div_normal" if _at_least_one(value.args[1]) else "fast_div", *args)
+        return first_sums.get(value)
+
+    # A gradient that is rounded only to wait on chip is summed before that: parameters' gradients gain accuracy.
+    first_sums: dict[Value, Value] = {}
+    if late := {v for v in region.held if _is_rounding(v) and not (v.stage or v in stored) and _is_linear(region, v)}:
+        sums = [value for value in region.reductions if value.stage == 1]
+        unrounded = build.rewrite(sums, partial(change, removed | late))
+        first_sums = {value: unrounded[value] for value in sums}
+    new = build.rewrite((store.value for store in region.stores), partial(change, removed))
+    stores = tuple(replace(store, value=new[store.value]) for store in region.stores)
+    return replace(region, stores=stores, held=tuple(dict.fromkeys(new[value] for value in region.held)))
+
+
+def _is_linear(region: Region, source: Value) -> bool:
+    """Whether every result is linear in `source`, so that its readers need not agree on its last bits."""
+    follows = {source}
+    for value in region.values:
+        if uses := [i for i, arg in enumerate(value.args) if arg in follows]:
+            linear = {"mul": len(uses) == 1, "shared_mul": len(uses) == 1, "div": uses == [0], "where": 0 not in uses}
+            summed = value.op == "reduce" and value.attr.kind == "sum"
+            additive = value.op in ("add", "sub", "neg", "cast", "field") and value.dtype.is_floating_point
+            if not (summed or additive or linear.get(value.op)):
+                return False
+            follows.add(value)
+    return True
+
+
+def _settle_roundings(region: Region) -> set[Value]:
+    """A removable rounding stays if its result goes to memory. The first region to compute it decides for all."""
+    stored = {store.value for store in region.stores}
+    stored.update(arg for value in region.values if value.op != "cast" for arg in value.args)
+    for value in filter(_is_rounding, region.values):
+        mark = value.attr
+        if value in stored and not mark.kept:
+            mark.kept, mark.reason = True, "its result is stored"
+        elif value in region.held and mark.kept is None:
+            mark.kept, mark.reason = True, "its result waits on chip, in this type, between two phases of a kernel"
+        elif mark.kept is None:
+            mark.kept, mark.reason = False, "its result never leaves the kernel"
+    return stored
+
+
+def _approximable(region: Region) -> set[Value]:
+    """The float values of each element that the program rounds to a narrow type before anything can tell."""
+    exact = {store.value for store in region.stores}
+    for value in reversed(region.values):
+        if value.op == "reduce":
+            smooth = REDUCERS[value.attr.kind].smooth
+        elif value.op in OPERATORS:
+            smooth = OPERATORS[value.op].smooth
+        else:
+            smooth = value.op in ("cast", "field") and value.dtype.is_floating_point
+        if not smooth or (value in exact and not (value.op == "cast" and is_narrow(value.dtype))):
+            exact.update(value.args)
+    everywhere = frozenset(region.axes)
+    return {v for v in region.values if v not in exact and v.dtype == torch.float32 and v.axes == everywhere}
+
+
+def _at_least_one(value: Value) -> bool:
+    """Whether it is `exp(x) + c` with c >= 1, as a sigmoid's denominator is."""
+    operands = {arg.op: arg for arg in value.args}
+    return value.op == "add" and operands.keys() == {"exp", "const"} and operands["const"].attr >= 1

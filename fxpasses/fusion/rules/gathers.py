@@ -1,0 +1,58 @@
+"""Loads at computed indices. An index out of range is an error, as in eager."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxpasses.fusion.index import Index, Poly
+from fxpasses.fusion.ir import Value, shape_of, val
+from fxpasses.fusion.lowering import Site, lowers
+from fxpasses.fusion.rules.views import replaced
+
+aten = torch.ops.aten
+
+
+def _lookup(site: Site, indices: Node, at: Index, extent: Poly, wrap: bool = False) -> Poly:
+    b = site.build
+    position = b.cast(site.read(indices, at[len(at) - val(indices).ndim :]), torch.int64)
+    if wrap:
+        position = b.apply("where", b.apply("lt", position, 0), b.apply("add", position, b.index(extent)), position)
+    return site.checked(position, extent)
+
+
+def _has_no_dimensions(node: Node, x: Node, *_: Any) -> str | None:
+    return "it indexes a 0-dim tensor, or gives one" if 0 in (val(x).ndim, val(node).ndim) else None
+
+
+@lowers(aten.gather.default, refuse=_has_no_dimensions)
+def _gather(site: Site, x: Node, dim: int, indices: Node, sparse_grad: bool) -> Value:
+    return site.read(x, replaced(site.index, dim, _lookup(site, indices, site.index, shape_of(x)[dim])))
+
+
+@lowers(aten.index_select.default, refuse=_has_no_dimensions)
+def _index_select(site: Site, x: Node, dim: int, indices: Node) -> Value:
+    return site.read(x, replaced(site.index, dim, _lookup(site, indices, (site.index[dim],), shape_of(x)[dim])))
+
+
+@lowers(aten.embedding.default)
+def _embedding(site: Site, table: Node, indices: Node, *_: Any) -> Value:
+    return site.read(table, (_lookup(site, indices, site.index[:-1], shape_of(table)[0]), site.index[-1]))
+
+
+def _uses_mask(node: Node, x: Node, indices: list[Node | None]) -> str | None:
+    masked = any(i is not None and val(i).dtype in (torch.bool, torch.uint8) for i in indices)
+    return "it indexes with a mask" if masked else None
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, refuse=_uses_mask)
+def _index(site: Site, x: Node, indices: list[Node | None]) -> Value:
+    used = {d: i for d, i in enumerate(indices) if i is not None}
+    rank = max(val(i).ndim for i in used.values())
+    # The indices' broadcast shape stands where they stood if they are adjacent, and otherwise first.
+    first = min(used) if max(used) - min(used) + 1 == len(used) else 0
+    at, others = site.index[first : first + rank], iter(site.index[:first] + site.index[first + rank :])
+    shape = enumerate(shape_of(x))
+    return site.read(x, [_lookup(site, used[d], at, n, wrap=True) if d in used else next(others) for d, n in shape])

@@ -1,0 +1,81 @@
+// Every instruction that plain CUDA C++ cannot spell. Toolkit headers would cost seconds of compile time.
+#define FXP_DEVICE __device__ __forceinline__
+
+namespace fxp {
+
+extern __shared__ __align__(16) unsigned char shared_bytes[];
+template <class T> FXP_DEVICE T* shared_at(int offset) { return reinterpret_cast<T*>(shared_bytes + offset); }
+
+FXP_DEVICE float f16_to_float(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+FXP_DEVICE unsigned floats_to_f16x2(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+FXP_DEVICE unsigned floats_to_bf16x2(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+#define FXP_PACKED(type)                                                     \
+  FXP_DEVICE unsigned fma_##type(unsigned a, unsigned b, unsigned c) {       \
+    asm("fma.rn." #type " %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));      \
+    return c;                                                                \
+  }                                                                          \
+  FXP_DEVICE unsigned max_##type(unsigned a, unsigned b) {                   \
+    asm("max.NaN." #type " %0, %0, %1;" : "+r"(a) : "r"(b));                 \
+    return a;                                                                \
+  }                                                                          \
+  FXP_DEVICE unsigned min_##type(unsigned a, unsigned b) {                   \
+    asm("min.NaN." #type " %0, %0, %1;" : "+r"(a) : "r"(b));                 \
+    return a;                                                                \
+  }
+FXP_PACKED(f16x2)
+FXP_PACKED(bf16x2)
+
+#define FXP_UNARY(name, instruction) \
+  FXP_DEVICE float name(float a) { asm(instruction " %0, %0;" : "+f"(a)); return a; }
+#define FXP_BINARY(name, instruction) \
+  FXP_DEVICE float name(float a, float b) { asm(instruction " %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+FXP_UNARY(fast_exp2, "ex2.approx.ftz.f32")
+FXP_UNARY(fast_reciprocal, "rcp.approx.ftz.f32")
+FXP_BINARY(fast_divide, "div.full.f32")
+FXP_BINARY(maximum, "max.NaN.f32")
+FXP_BINARY(minimum, "min.NaN.f32")
+
+FXP_DEVICE void report_bad_index() { assert(false && "index out of range"); }
+
+// The driver gives each cooperative launch a barrier word of its own, so nothing needs zeroing and launches may overlap.
+FXP_DEVICE void grid_sync() {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    unsigned high, low, before, now;
+    asm("mov.u32 %0, %%envreg1;" : "=r"(high));
+    asm("mov.u32 %0, %%envreg2;" : "=r"(low));
+    const unsigned long long barrier = ((unsigned long long)high << 32 | low) + 4;
+    // The steps add up to 2^31, so the last block to arrive flips the top bit.
+    const unsigned step = blockIdx.x == 0 ? 0x80000000u - (gridDim.x - 1) : 1;
+    asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(barrier), "r"(step) : "memory");
+    do {
+      asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(barrier) : "memory");
+    } while (((before ^ now) >> 31) == 0);
+  }
+  __syncthreads();
+}
+
+#if __CUDA_ARCH__ >= 900
+FXP_DEVICE void cluster_announce() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+FXP_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+FXP_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+template <class T> FXP_DEVICE T* in_block(T* shared, unsigned rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
+#endif
+
+}  // namespace fxp

@@ -1,0 +1,108 @@
+// Vectors of lanes, and their loads and stores of up to 16 bytes.
+namespace fxp {
+
+template <class T, int N> struct Vec {
+  T lane[N];
+  FXP_DEVICE T& operator[](int l) { return lane[l]; }
+  FXP_DEVICE const T& operator[](int l) const { return lane[l]; }
+};
+
+template <int N, class T> FXP_DEVICE Vec<T, N> spread(T x) {
+  Vec<T, N> all;
+  FXP_EACH(N) all[l] = x;
+  return all;
+}
+
+template <int BYTES> struct WordOf;
+template <> struct WordOf<1> { using type = unsigned char; };
+template <> struct WordOf<2> { using type = unsigned short; };
+template <> struct WordOf<4> { using type = unsigned; };
+template <> struct WordOf<8> { using type = uint2; };
+template <> struct WordOf<16> { using type = uint4; };
+template <int BYTES> using Word = typename WordOf<(BYTES < 16 ? BYTES : 16)>::type;
+
+// A vector as it lies in memory. In registers, a Vec of halves would take twice the room.
+template <class T, int N> struct alignas(sizeof(Word<sizeof(T) * N>)) Packed {
+  using Part = Word<(sizeof(T) * N < 4 ? sizeof(T) * N : 4)>;
+  static constexpr int PARTS = sizeof(T) * N / sizeof(Part);
+  Part part[PARTS];
+
+  FXP_DEVICE T get(int l) const {
+    if constexpr (sizeof(T) == 8) return bit_cast<T>((unsigned long long)part[2 * l + 1] << 32 | part[2 * l]);
+    else return bit_cast<T>(Word<sizeof(T)>(part[l * sizeof(T) / 4] >> l * sizeof(T) % 4 * 8));
+  }
+  template <int M = N, int FIRST = 0> FXP_DEVICE Vec<T, M> unpack() const {
+    Vec<T, M> x;
+    FXP_EACH(M) x[l] = get(FIRST + l);
+    return x;
+  }
+};
+
+template <class T, int N> FXP_DEVICE Packed<T, N> pack(const Vec<T, N>& x) {
+  Packed<T, N> packed{};
+  FXP_EACH(N) {
+    if constexpr (sizeof(T) == 8) {
+      const auto bits = bit_cast<unsigned long long>(x[l]);
+      packed.part[2 * l] = bits, packed.part[2 * l + 1] = bits >> 32;
+    } else {
+      packed.part[l * sizeof(T) / 4] |= (unsigned)bit_cast<Word<sizeof(T)>>(x[l]) << l * sizeof(T) % 4 * 8;
+    }
+  }
+  return packed;
+}
+
+// READ_ONLY is for tensors that the kernel never writes; ONCE keeps a line from displacing others in L2.
+enum Use { PLAIN, READ_ONLY, ONCE };
+
+template <Use USE, class W> FXP_DEVICE W load_word(const W* at) {
+  if constexpr (USE == READ_ONLY) return __ldg(at);
+  else if constexpr (USE == ONCE) return __ldcs(at);
+  else return *at;
+}
+
+template <Use USE, class T> FXP_DEVICE T load(const T* at) {
+  return bit_cast<T>(load_word<USE>(reinterpret_cast<const Word<sizeof(T)>*>(at)));
+}
+
+// `at` is a multiple of ALIGNED elements.
+template <Use USE, int N, int ALIGNED, class T> FXP_DEVICE Packed<T, N> load_vector(const T* at) {
+  using W = Word<sizeof(T) * ALIGNED>;
+  constexpr int WORDS = sizeof(T) * N / sizeof(W);
+  Vec<W, WORDS> words;
+  FXP_EACH(WORDS) words[l] = load_word<USE>(reinterpret_cast<const W*>(at) + l);
+  return bit_cast<Packed<T, N>>(words);
+}
+
+// For a vector that may hang over either end of a tensor of `span` elements.
+template <Use USE, int N, int ALIGNED, class T, class I> FXP_DEVICE Packed<T, N> load_within(const T* base, I at, I span) {
+  if (at >= 0 && at + N <= span) return load_vector<USE, N, ALIGNED>(base + at);
+  Vec<T, N> x;
+  FXP_EACH(N) x[l] = at + l >= 0 && at + l < span ? load<USE>(base + at + l) : T{};
+  return pack(x);
+}
+
+template <Use USE, int ALIGNED, class T, int N> FXP_DEVICE void store_vector(T* at, const Vec<T, N>& x) {
+  using W = Word<sizeof(T) * ALIGNED>;
+  constexpr int WORDS = sizeof(T) * N / sizeof(W);
+  const auto words = bit_cast<Vec<W, WORDS>>(pack(x));
+  FXP_EACH(WORDS) {
+    if constexpr (USE == ONCE) __stcs(reinterpret_cast<W*>(at) + l, words[l]);
+    else __stwb(reinterpret_cast<W*>(at) + l, words[l]);
+  }
+}
+
+// Narrowing to half takes one instruction for two lanes.
+template <class To, class From, int N> FXP_DEVICE Vec<To, N> cast(const Vec<From, N>& x) {
+  Vec<To, N> y;
+  if constexpr (is_half<To> && is_same<From, float> && N % 2 == 0) {
+    FXP_EACH_PAIR(N) {
+      const unsigned bits = To::narrow_pair(x[l], x[l + 1]);
+      y[l].bits = bits, y[l + 1].bits = bits >> 16;
+    }
+  } else {
+    FXP_EACH(N) y[l] = cast<To>(x[l]);
+  }
+  return y;
+}
+
+}  // namespace fxp

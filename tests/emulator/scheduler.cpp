@@ -1,0 +1,123 @@
+// Schedules the fibers. A thread runs until it must wait, so a missing barrier shows as a wrong result.
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <vector>
+
+struct Index { unsigned x; };
+Index threadIdx, blockIdx, gridDim;
+
+namespace {
+
+constexpr size_t STACK = 256 << 10, MOST_THREADS = 1 << 14;
+struct Barrier { unsigned arrived = 0, generation = 0, words[2][32]; };
+struct Fiber {
+  void* jump[5];
+  ucontext_t start;
+  bool started, done;
+  unsigned waits_for[4];
+};
+
+std::vector<Fiber> fibers;
+std::vector<Barrier> barriers[4];
+std::vector<std::vector<unsigned char>> shared;
+unsigned sizes[4], current, progress;
+void* home[5];
+void (*body)(const void*);
+const void* parameters;
+const char* failure;
+const size_t* ranges;
+int range_count;
+
+// swapcontext makes a system call each time, so it only starts a fiber.
+[[gnu::noinline]] void jump_to(void** target) { __builtin_longjmp(target, 1); }
+[[gnu::noinline]] void pause() { if (!__builtin_setjmp(fibers[current].jump)) jump_to(home); }
+void enter() { body(parameters), fibers[current].done = true, ++progress, jump_to(home); }
+
+[[gnu::noinline]] void resume(Fiber& fiber) {
+  static char* stacks = (char*)mmap(0, STACK * MOST_THREADS, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  static std::vector<ucontext_t> blank(1);
+  static int captured = getcontext(&blank[0]);
+  if (__builtin_setjmp(home)) return;
+  if (fiber.started) jump_to(fiber.jump);
+  fiber.started = true, fiber.start = blank[captured];
+  fiber.start.uc_stack = {stacks + STACK * current, 0, STACK};
+  makecontext(&fiber.start, enter, 0);
+  setcontext(&fiber.start);
+}
+
+}  // namespace
+
+extern "C" {
+
+void emulator_fail(const char* why) { failure = failure ? failure : why; }
+
+void emulator_sync(int level, bool arrive, bool wait) {
+  if (!sizes[level]) return emulator_fail("a grid barrier needs a cooperative launch");
+  Barrier& barrier = barriers[level][current / sizes[level]];
+  unsigned& mine = fibers[current].waits_for[level];
+  if (arrive) {
+    mine = barrier.generation + 1, ++progress;
+    if (++barrier.arrived == sizes[level]) barrier.arrived = 0, ++barrier.generation;
+  }
+  while (wait && barrier.generation < mine) pause();
+}
+
+unsigned emulator_shuffle(unsigned word, unsigned lane) {
+  Barrier& warp = barriers[0][current / 32];
+  unsigned* words = warp.words[warp.generation % 2];
+  words[current % 32] = word;
+  emulator_sync(0, true, true);
+  return words[lane];
+}
+
+unsigned char* emulator_shared(int rank) {
+  return shared[rank < 0 ? current / sizes[1] : current / sizes[2] * (sizes[2] / sizes[1]) + rank].data();
+}
+
+void emulator_check(const void* at, int bytes) {
+  bool inside = false;
+  for (int i = 0; i < range_count; ++i) inside |= ranges[2 * i] <= (size_t)at && (size_t)at + bytes <= ranges[2 * i + 1];
+  if (inside && (size_t)at % bytes == 0) return;
+  emulator_fail(inside ? "misaligned access" : "access out of bounds");
+  jump_to(home);
+}
+
+// `memory` lists the start and end of each tensor. Returns what went wrong, if anything did.
+const char* emulator_launch(void (*kernel)(const void*), const void* packed, unsigned blocks, unsigned threads,
+                            unsigned cluster, bool cooperative, unsigned shared_bytes, const size_t* memory, int count) {
+  const unsigned together = cooperative ? blocks : cluster;
+  if (together * threads > MOST_THREADS) return "too many threads at once";
+  body = kernel, parameters = packed, failure = nullptr, ranges = memory, range_count = count, gridDim.x = blocks;
+  sizes[0] = 32, sizes[1] = threads, sizes[2] = threads * cluster, sizes[3] = cooperative ? threads * blocks : 0;
+  fibers.resize(together * threads);
+  for (unsigned first = 0; first < blocks && !failure; first += together) {
+    for (Fiber& fiber : fibers) fiber.started = fiber.done = false;
+    for (auto& level : barriers) level.assign(fibers.size() / 32, {});
+    shared.assign(together, std::vector<unsigned char>(shared_bytes + 4096, 0xff));  // NaN, until it is written
+    for (bool running = true; running && !failure;) {
+      const unsigned before = progress;
+      running = false;
+      // One warp goes as far as it can before the next starts, last warp first.
+      for (unsigned warp = fibers.size(); warp > 0 && !failure; warp -= 32) {
+        for (unsigned seen = progress - 1; seen != progress && !failure;) {
+          seen = progress;
+          for (current = warp - 32; current < warp && !failure; ++current) {
+            if (fibers[current].done) continue;
+            running = true, threadIdx.x = current % threads, blockIdx.x = first + current / threads;
+            resume(fibers[current]);
+          }
+        }
+      }
+      if (running && progress == before) emulator_fail("deadlock");
+    }
+    for (auto& bytes : shared)
+      for (unsigned i = shared_bytes; i < bytes.size(); ++i)
+        if (bytes[i] != 0xff) emulator_fail("write past the end of shared memory");
+  }
+  return failure;
+}
+
+}
