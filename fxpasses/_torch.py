@@ -16,7 +16,7 @@ from torch._C import _set_grad_enabled as set_grad_enabled  # noqa: F401
 from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards  # noqa: F401
 from torch._decomp import get_decompositions  # noqa: F401
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import TracingContext, detect_fake_mode, tracing  # noqa: F401
+from torch._guards import TracingContext, tracing  # noqa: F401
 from torch._ops import HigherOrderOperator, OpOverload  # noqa: F401
 from torch._prims_common import are_strides_like_channels_last_or_false as is_channels_last_like  # noqa: F401
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode

@@ -1,0 +1,1 @@
+"""What joins the stages to AOTAutograd: tracing, saved tensors, guards, `fuse` and CUDA graph replay."""

@@ -1,0 +1,18 @@
+"""FX to FX, for speed alone: changes to a functional ATen graph that pay once its small operators are fused."""
+
+from __future__ import annotations
+
+from torch.fx import GraphModule
+
+from fxpasses.rewrites.convolutions import split_bias, use_channels_last
+from fxpasses.rewrites.nodes import Predicate
+from fxpasses.rewrites.products import pad_products
+from fxpasses.rewrites.sharing import share_casts
+
+
+def rewrite_for_speed(gm: GraphModule, device_type: str, fusible: Predicate) -> None:
+    """In place, before promotion. Outputs keep their values, dtypes and strides."""
+    share_casts(gm)
+    split_bias(gm, device_type)
+    use_channels_last(gm, device_type, fusible)
+    pad_products(gm, device_type, fusible)

@@ -1,0 +1,55 @@
+"""The parts of the benchmark scripts that need no GPU."""
+
+import os
+
+import measure
+import plot
+import pytest
+import rows
+import sweep
+import torch
+
+
+def prepare(job):
+    if job == "raises":
+        raise ValueError("no good")
+    return lambda: os._exit(3) if job == "dies" else {"answer": job.upper()}
+
+
+def test_a_failure_or_a_crash_loses_only_its_own_row():
+    assert dict(rows.run_rows(prepare, ["raises", "a", "dies", "b", "c"], processes=2, timeout=120)) == {
+        "raises": {"failed": "ValueError: no good"},
+        "a": {"answer": "A"},
+        "dies": {"failed": "the process died with status 3"},
+        "b": {"answer": "B"},
+        "c": {"answer": "C"},
+    }
+
+
+def test_the_sweep_is_seeded_and_its_programs_run():
+    drawn = sweep.draw(5, 24)
+    assert [w.name for w in drawn] == [w.name for w in sweep.draw(5, 24)] != [w.name for w in sweep.draw(6, 24)]
+    assert {w.family for w in drawn} == {"batch_norm", "norm", "softmax", "reduce", "pointwise"}
+    for workload in drawn:
+        with torch.device("meta"):
+            inputs = workload.make_inputs()
+        assert sweep.SMALLEST / 2 < inputs[0].nbytes < sweep.LARGEST * 2
+        assert measure.tree_leaves(workload.fn(*inputs))[0].is_meta
+
+
+def row(workload, backend, us):
+    figures = {"gpu_us": us, "wall_us": us, "floor_us": 1.0, "input_bytes": 1e6, "moved_bytes": 3e6}
+    return {"workload": workload, "family": "norm", "backend": backend, **figures}
+
+
+ROWS = [row("a", "inductor", 8.0), row("a", "fxpasses", 1.0), row("b", "inductor", 2.0), row("b", "fxpasses", 4.0)]
+
+
+def test_the_summary_gives_geometric_means_and_the_worst_row():
+    line = list(measure.summary(ROWS, ["inductor", "fxpasses"]))[-1]
+    assert (line["gpu vs inductor"], line["worst vs inductor"], line["of floor"]) == pytest.approx((2, 0.5, 0.5))
+
+
+def test_the_plot_shows_bandwidth_against_size():
+    (axes,) = plot.plot(ROWS).axes
+    assert axes.collections[1].get_offsets().tolist() == [[1, 3], [1, 0.75]]
