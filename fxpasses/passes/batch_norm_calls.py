@@ -95,7 +95,7 @@ def eager_results(call: BatchNormCall, traced: Any, inference: Inference) -> Any
         parameters = [n for n in (call.weight, call.bias, call.running_mean, call.running_var) if n is not None]
         for index in range(1, min(3, len(results))):
             retype(index, dtype_of((parameters or [call.input])[0]))
-        strides = _cpu_strides(x)
+        strides = _cpu_strides(x, call.gradient)
         if results[0] is not None and not same_strides(x.shape, results[0].stride(), strides):
             corrected[0] = inference.like(results[0], strides=strides)
     if all(new is old for new, old in zip(corrected, results, strict=True)):
@@ -103,8 +103,13 @@ def eager_results(call: BatchNormCall, traced: Any, inference: Inference) -> Any
     return tuple(corrected) if isinstance(traced, (list, tuple)) else corrected[0]
 
 
-def _cpu_strides(x: torch.Tensor) -> list[Any]:
+def _cpu_strides(x: torch.Tensor, gradient: Node | None) -> list[Any]:
     """The CPU kernels write contiguous or channels-last results, whatever the order of the input's dimensions."""
     shape, strides = [size_hint(n) for n in x.shape], [size_hint(n) for n in x.stride()]
-    channels_last = is_channels_last_like(shape, strides)
-    return dense_strides(x.shape, [0, *range(2, x.dim()), 1] if channels_last else range(x.dim()))
+    channels_last = [0, *range(2, x.dim()), 1]
+    # With dimensions of size one, packed channels-last operands can fail torch's usual test.
+    operands = [x, gradient.meta["val"]] if gradient else [x]
+    packed = all(same_strides(shape, tensor.stride(), dense_strides(shape, channels_last)) for tensor in operands)
+    if is_channels_last_like(shape, strides) or (packed and x.dim() in (4, 5)):
+        return dense_strides(x.shape, channels_last)
+    return dense_strides(x.shape, range(x.dim()))

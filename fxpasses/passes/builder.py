@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from fxpasses.passes import rounding
 from fxpasses.passes.operators import Kind, kind_of
 from fxpasses.passes.origins import ORIGIN, Origin
-from fxpasses.passes.values import Inference, dim_order, dtype_of, same_layout, signature
+from fxpasses.passes.values import Inference, dense_strides, dim_order, dtype_of, same_layout, same_strides, signature
 
 aten = torch.ops.aten
 
@@ -23,6 +23,7 @@ KEPT = "fxpasses_kept"
 _NOT_INHERITED = frozenset(
     ("val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals", rounding.KEY, ORIGIN, PINNED, KEPT)
 )
+_CHANNELS_LAST = {torch.channels_last: [0, 2, 3, 1], torch.channels_last_3d: [0, 2, 3, 4, 1]}
 
 
 class Builder:
@@ -89,8 +90,9 @@ class Builder:
         if same_layout(value.meta["val"], like):
             return value
         order = dim_order(like)
-        if order == sorted(order):
-            return self(aten.clone.default, value, memory_format=torch.contiguous_format)
+        for memory_format, known in {torch.contiguous_format: sorted(order), **_CHANNELS_LAST}.items():
+            if len(known) == len(order) and same_strides(like.shape, like.stride(), dense_strides(like.shape, known)):
+                return self(aten.clone.default, value, memory_format=memory_format)
         packed = self(
             aten.clone.default, self(aten.permute.default, value, order), memory_format=torch.contiguous_format
         )

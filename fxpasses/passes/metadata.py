@@ -6,20 +6,21 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
-from fxpasses._torch import OpOverload, has_autocast_rule
+from fxpasses._torch import OpOverload, has_autocast_rule, size_hint
 from fxpasses.errors import GraphError
 from fxpasses.passes.batch_norm_calls import batch_norm_call, eager_results
 from fxpasses.passes.builder import Builder
+from fxpasses.passes.dtypes import HALF_TYPES, compute_type
 from fxpasses.passes.operators import Kind, kind_of
-from fxpasses.passes.values import dtype_of, signature, tensor_of
+from fxpasses.passes.values import dtype_of, same_layout, signature, tensor_of
 
 _UNREPEATABLE = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
 def correct_metadata(graph: Graph, *, distrust: bool = False) -> bool:
-    """Apply our rule for batch norm, fill in missing values, and carry the changes downstream.
+    """Correct what fake tensors get wrong, fill in missing values, and carry the changes downstream.
 
     With `distrust`, infer every value again, for graphs that others have edited. Returns whether it added nodes.
     """
@@ -46,12 +47,32 @@ def correct_metadata(graph: Graph, *, distrust: bool = False) -> bool:
                 value = build.inference.like(value, old.dtype)  # inference runs outside the graph's autocast regions
         if (call := batch_norm_call(node)) is not None:
             value = eager_results(call, value, build.inference)
+        elif kind_of(node) is Kind.POINTWISE and _reads_expanded_half(node):
+            value = _with_eager_strides(build, node, value)
         if value is not old and (old is None or signature(value) != signature(old)):
             node.meta["val"] = value
             node.meta.pop("tensor_meta", None)
             if old is not None:
                 traced[node] = old
     return len(graph.nodes) != size
+
+
+def _reads_expanded_half(node: Node) -> bool:
+    tensors = [tensor for tensor in map(tensor_of, node.all_input_nodes) if tensor is not None and tensor.dim()]
+    if len(tensors) < 2 or tensors[0].dtype not in HALF_TYPES or any(t.dtype != tensors[0].dtype for t in tensors):
+        return False
+    return any(size_hint(stride) == 0 for tensor in tensors for stride in tensor.stride())
+
+
+def _with_eager_strides(build: Builder, node: Node, traced: Any) -> Any:
+    """Fake tensors widen half operands first. That packs an expanded one, which then decides the result's layout."""
+
+    def in_fp32(operand: Node) -> Any:
+        value = tensor_of(operand)
+        return operand if value is None else build.inference.like(value, compute_type(value.dtype))
+
+    result = build.inference.result(node.target, *map_arg((node.args, node.kwargs), in_fp32))
+    return traced if same_layout(result, traced) else build.inference.like(result, traced.dtype)
 
 
 def _has_result(node: Node) -> bool:

@@ -23,13 +23,17 @@ def output_values(gm: GraphModule) -> list[Expectation]:
     return [tensor_of(leaf) for leaf in pytree.tree_leaves(gm.graph.output_node().args[0])]
 
 
+def record_outputs(gm: GraphModule, expectations: list[Expectation]) -> None:
+    gm.graph.output_node().meta[_EXPECTED] = expectations
+
+
 def recorded_outputs(gm: GraphModule) -> list[Expectation]:
     """The outputs as they were the first time this was called on the graph."""
     meta = gm.graph.output_node().meta
     values = output_values(gm)
     # The partitioner may hand the joint graph's meta to a graph with other outputs.
     if len(meta.get(_EXPECTED, ())) != len(values):
-        meta[_EXPECTED] = values
+        record_outputs(gm, values)
     return meta[_EXPECTED]
 
 

@@ -14,7 +14,7 @@ from fxpasses.passes.frontends import check_graph_module, copy_module, to_aten
 from fxpasses.passes.math_modes import check_submodule_names
 from fxpasses.passes.metadata import correct_metadata
 from fxpasses.passes.origins import graph_modules
-from fxpasses.passes.outputs import enforce_outputs, output_values
+from fxpasses.passes.outputs import enforce_outputs, output_values, record_outputs
 from fxpasses.passes.promotion import promote_half_operators
 from fxpasses.passes.records import records_of
 
@@ -30,6 +30,7 @@ def optimize(gm: GraphModule, example_inputs: Sequence[Any] | None = None, **opt
     check_submodule_names(parsed.math, lowered)
     result = copy_module(gm) if lowered is gm else lowered
     _run_passes(result, list(graph_modules(result)), parsed, lambda node: True, for_fusion=False)
+    record_outputs(result, output_values(result))
     return result
 
 

@@ -19,7 +19,7 @@ from fxpasses.passes.frontends import copy_module, to_aten
 from fxpasses.passes.math_modes import Math, check_submodule_names
 from fxpasses.passes.metadata import correct_metadata
 from fxpasses.passes.origins import graph_modules
-from fxpasses.passes.outputs import enforce_outputs, match_outputs, output_values, recorded_outputs
+from fxpasses.passes.outputs import enforce_outputs, match_outputs, output_values, record_outputs, recorded_outputs
 from fxpasses.passes.promotion import promote_half_operators
 from fxpasses.passes.records import records_of
 
@@ -123,7 +123,6 @@ class EnforceOutputDtypes(_Pass):
         modified = correct_metadata(gm.graph, distrust=True)
         modified |= enforce_outputs(gm, expected, repair=self.on_mismatch == "repair")
         # What was asked for here is what a later run must keep.
-        recorded[:] = [
-            old if want is None else new for old, want, new in zip(recorded, expected, output_values(gm), strict=True)
-        ]
+        outputs = zip(recorded, expected, output_values(gm), strict=True)
+        record_outputs(gm, [old if wanted is None else new for old, wanted, new in outputs])
         return modified

@@ -137,6 +137,12 @@ def test_results_have_eagers_strides_for_any_input_layout(order):
     check(promoted(fn, *inputs), fn, *inputs, precision=F16)
 
 
+def test_channels_last_is_recognised_with_dimensions_of_size_one():
+    x, *parameters = operands((1, C, 5, 1))
+    inputs = x.as_strided(x.shape, (3, 1, 3, 9)), *parameters
+    check(promoted(FORWARD["native"], *inputs), FORWARD["native"], *inputs)
+
+
 def test_wrong_traced_dtype_of_statistics_is_corrected_downstream():
     def fn(*tensors):
         return FORWARD["native"](*tensors)[1] * 2

@@ -151,6 +151,14 @@ def test_checkpointing_saves_no_fp32_copy():
     assert {node.meta["val"].dtype for node in graphs.parts[1].graph.find_nodes(op="placeholder")} == {F16}
 
 
+def test_a_submodules_math_mode_reaches_its_backward():
+    model = nn.Sequential(nn.Tanh(), nn.Sequential(nn.Sigmoid()))
+    compiled, graphs = compile_with(model, lambda gm: prepare(gm, math={"1": "native"}))
+    step(compiled, torch.randn(4).half())
+    targets = aten.tanh, aten.tanh_backward, aten.sigmoid, aten.sigmoid_backward
+    assert [calls(graphs.joint, target.default)[0].meta["val"].dtype for target in targets] == [F32, F32, F16, F16]
+
+
 def test_only_promotable_operators_are_promoted_and_casts_have_one_spelling():
     def fn(x):
         y = torch.ops.prims.convert_element_type(x.sin().cos(), F32)

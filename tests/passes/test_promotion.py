@@ -118,9 +118,9 @@ def test_an_integer_operand_is_rounded_to_half_as_in_eager():
 def test_strides_survive_widening_an_expanded_or_sliced_operand():
     def fn(gate, x):
         y = gate.expand(x.shape) * x
-        return y, y.permute(0, 2, 3, 1).view(-1), x[:, :, ::2] + 1
+        return y, y.permute(0, 2, 3, 1).reshape(-1), y.reshape(-1), x[:, :, ::2] + 1
 
-    inputs = torch.randn(()).half(), torch.randn(2, 3, 4, 5).half().to(memory_format=torch.channels_last)
+    inputs = torch.randn(1, 3, 1, 1).half(), torch.randn(2, 3, 4, 5).half().to(memory_format=torch.channels_last)
     check(optimize(trace(fn, *inputs)), fn, *inputs)
 
 
