@@ -16,7 +16,7 @@ from fxpasses.passes.origins import call_name, graph_modules
 from fxpasses.passes.records import copy_records
 from fxpasses.passes.retracing import EXPORT_GUARDS, retrace
 
-_MODE_SWITCHES = ("wrap_with_autocast", "wrap_with_set_grad_enabled", "_enter_autocast", "_set_grad_enabled")
+_MODE_SWITCHES = ("wrap_with_autocast", "wrap_with_set_grad_enabled", "_enter_autocast")
 
 
 def check_graph_module(gm: object) -> None:
@@ -74,7 +74,9 @@ def _is_aten(node: Node) -> bool:
         return "val" in node.meta or not node.users
     if node.target in (operator.getitem, getattr):
         return not _gives_tensor(node.args[0])
-    # What is left must be arithmetic on sizes, or a switch of autocast or gradient mode.
+    if call_name(node.target) == "_set_grad_enabled":  # a cast shared across it would gain or lose a gradient
+        return False
+    # What is left must be arithmetic on sizes, or a switch of autocast.
     known = "val" in node.meta or not node.users or call_name(node.target) in _MODE_SWITCHES
     return known and not any(map(_gives_tensor, (node, *node.all_input_nodes)))
 

@@ -148,6 +148,13 @@ def test_another_backend_accepts_the_result():
     assert_trains_alike(torch.compile(gm, backend="aot_eager", fullgraph=True), model, copy.deepcopy(model))
 
 
+TRACERS = {
+    "export": lambda *args: export(*args).module(),
+    "pre_dispatch": lambda *args: trace(*args, pre_dispatch=True),
+    "dynamo": lambda *args: dynamo_graph(*args)[0],
+}
+
+
 def with_autocast(x, weight):
     with torch.autocast("cpu", dtype=BF16):
         hidden = (x @ weight).sigmoid() * 2
@@ -158,11 +165,7 @@ def with_autocast(x, weight):
 @pytest.mark.parametrize("front_end", ["export", "pre_dispatch", "dynamo"])
 def test_autocast_regions(front_end):
     inputs = torch.randn(4, 4), torch.randn(4, 4)
-    gm = {
-        "export": lambda: export(with_autocast, *inputs).module(),
-        "pre_dispatch": lambda: trace(with_autocast, *inputs, pre_dispatch=True),
-        "dynamo": lambda: dynamo_graph(with_autocast, *inputs)[0],
-    }[front_end]()
+    gm = TRACERS[front_end](with_autocast, *inputs)
     optimized = optimize(gm, inputs)
     assert_plain_aten(optimized)
     check(optimized, with_autocast, *inputs, precision=BF16)
@@ -184,7 +187,7 @@ def test_cond_bodies_are_rewritten(front_end):
         return torch.cond(x.sum() > 0, lambda x: x * 2 + 1, lambda x: x.float().half(), (x,))
 
     x = torch.rand(5).half()
-    source = export(fn, x).module() if front_end == "export" else dynamo_graph(fn, x)[0]
+    source = TRACERS[front_end](fn, x)
     before = [str(module.graph) for module in source.modules() if hasattr(module, "graph")]
     gm = optimize(source)
     assert [casts(gm.true_graph_0), casts(gm.false_graph_0)] == [[(F16, F32), (F32, F16)], []]
@@ -193,16 +196,17 @@ def test_cond_bodies_are_rewritten(front_end):
         check(gm, fn, value)
 
 
-@pytest.mark.parametrize("front_end", ["export", "dynamo"])
+@pytest.mark.parametrize("front_end", ["export", "pre_dispatch", "dynamo"])
 def test_no_grad_regions_pass_no_gradient(front_end):
     def fn(x):
         with torch.no_grad():
             scale = x * 3
-        return (x * scale,)
+        return (x * scale + x.detach(),)
 
     x = torch.randn(5).half().requires_grad_()
-    gm = optimize(export(fn, x).module() if front_end == "export" else dynamo_graph(fn, x)[0])
-    assert_matches(torch.autograd.grad(gm(x)[0].sum(), x), torch.autograd.grad(fn(x)[0].sum(), x))
+    source = TRACERS[front_end](fn, x)
+    for gm in (optimize(source), PassManager(all_passes())(source).graph_module):
+        assert_matches(torch.autograd.grad(gm(x)[0].sum(), x), torch.autograd.grad(fn(x)[0].sum(), x))
 
 
 def test_a_custom_backward_is_refused_rather_than_lost():
