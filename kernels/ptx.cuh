@@ -48,6 +48,12 @@ FXP_BINARY(fast_divide, "div.full.f32")
 FXP_BINARY(maximum, "max.NaN.f32")
 FXP_BINARY(minimum, "min.NaN.f32")
 
+template <class W> FXP_DEVICE void store_word(W* at, W word) { *at = word; }
+// Written as an assignment, a 16-byte store is sometimes split.
+FXP_DEVICE void store_word(uint4* at, uint4 word) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
+}
+
 FXP_DEVICE void report_bad_index() { assert(false && "index out of range"); }
 
 // The driver gives each cooperative launch a barrier word of its own, so nothing needs zeroing and launches may overlap.

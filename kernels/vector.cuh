@@ -87,7 +87,7 @@ template <Use USE, int ALIGNED, class T, int N> FXP_DEVICE void store_vector(T* 
   const auto words = bit_cast<Vec<W, WORDS>>(pack(x));
   FXP_EACH(WORDS) {
     if constexpr (USE == ONCE) __stcs(reinterpret_cast<W*>(at) + l, words[l]);
-    else __stwb(reinterpret_cast<W*>(at) + l, words[l]);
+    else store_word(reinterpret_cast<W*>(at) + l, words[l]);
   }
 }
 

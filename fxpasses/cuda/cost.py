@@ -58,6 +58,8 @@ def estimate(demand: Demand, plan: Plan, limits: Limits, costs: Costs = Costs())
     work = plan.threads * (plan.items * per_item + 30 + 80 * syncs + demand.invariants * plan.vector * demand.across * 4)
     compute = ceil_div(blocks, limits.processors) * work / costs.issue_rate
     wait = {Team.NONE: 0, Team.CLUSTER: costs.cluster_sync, Team.GRID: costs.grid_sync}[plan.team]
+    if plan.team is Team.GRID:
+        wait += plan.parts * tile_columns(demand, plan) / demand.fold * demand.state * resident / 25e3
     batches = ceil_div(plan.items, plan.unroll) * (1 + spilled * (len(demand.phases) - 1))
     latency = waves * (batches * costs.load + syncs * (costs.block_sync + wait))
     busy = min(1, blocks / limits.processors * 2)

@@ -39,6 +39,11 @@ def _unrolled(count: int, first: str, end: str, lines: list[str]) -> list[str]:
     return ["#pragma unroll", *block(head, [f"const int k = {first}u;", f"if (k >= {end}) continue;", *lines])]
 
 
+def _array(element: str, name: str, count: int) -> str:
+    # Left undefined where an item is skipped, its registers would count as live around every enclosing loop.
+    return f"{element} {name}[{count}] = {{}};"
+
+
 class _Emitter:
     def __init__(self, tile: Tile) -> None:
         self.tile, self.frame, self.region, self.plan = tile, tile.frame, tile.region, tile.plan
@@ -101,7 +106,7 @@ class _Emitter:
         plan, packed = self.plan, f"Packed<{c_type(value.dtype)}, {self.plan.vector}>"
         if plan.in_registers:
             name = self.frame.name("h")
-            self.tile.lines.append(f"{packed} {name}[{plan.items}];")
+            self.tile.lines.append(_array(packed, name, plan.items))
             return f"{name}[u]"
         size = plan.stash * plan.threads * plan.vector * value.dtype.itemsize
         return f"{self.frame.shared(packed, size)}[k * {plan.threads} + thread]"
@@ -164,7 +169,7 @@ class _Emitter:
         for value, access in loads.items():
             if value not in fetched:
                 fetch, name = loader.fetch(access), self.frame.name("f")
-                lines.append(f"{fetch.type} {name}[{count}];")
+                lines.append(_array(fetch.type, name, count))
                 loader.lines.append(fetch.statement.replace("{}", f"{name}[u]"))
                 fetched[value] = name, fetch
         lines += _unrolled(count, first, end, loader.lines) if loads else []
@@ -201,7 +206,7 @@ class _Emitter:
         for value in tile.layout.staged:
             pitch, fetch, name = staging_pitch(plan, value.dtype.itemsize), loader.fetch(value.attr), self.frame.name("f")
             shared = self.frame.shared(c_type(value.dtype), columns * pitch * value.dtype.itemsize)
-            lines.append(f"{fetch.type} {name}[{count}];")
+            lines.append(_array(fetch.type, name, count))
             loader.lines.append(fetch.statement.replace("{}", f"{name}[u]"))
             element = writer.bind(f"{name}[u]{fetch.unpack}", fetch.varies)
             writer.lines.append(writer.each(f"{shared}[x * {pitch} + y * {lanes} + l] = {element};"))

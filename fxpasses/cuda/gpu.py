@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -12,8 +13,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import cupy
-import numpy as np
 import torch
+from cupy.cuda.function import CPointer
 from cupy_backends.cuda.api import driver
 
 from fxpasses._torch import cuda_runtime
@@ -54,11 +55,11 @@ class Gpu:
                 f"fxpasses kernels need compute capability 8.0 or later, and cuda:{index} is "
                 f"sm_{self.limits.architecture}; use fxpasses.optimize for the passes alone"
             )
-        self._kernels: dict[str, Any] = {}
+        self.kernels: dict[str, Any] = {}
         self._streams = _Streams()
 
     def load(self, sources: dict[Source, Kernel]) -> list[Start]:
-        new = {source.code: source for source in sources if source.code not in self._kernels}
+        new = {source.code: source for source in sources if source.code not in self.kernels}
 
         def build(source: Source) -> bytes:
             try:
@@ -66,20 +67,26 @@ class Gpu:
             except nvrtc.CompileError as error:
                 raise compile_failure(sources[source], source, str(error)) from None
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool, torch.cuda.device(self.index):
-            for source, binary in zip(new.values(), pool.map(build, new.values()), strict=True):
-                self._kernels[source.code] = _raw_kernel(source, binary)
-        return [self._starter(source) for source in sources]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool:
+            self.load_compiled(new.values(), pool.map(build, new.values()))
+        return list(map(self._starter, sources))
+
+    def load_compiled(self, sources: Collection[Source], binaries: Iterable[bytes]) -> list[Start]:
+        with torch.cuda.device(self.index):
+            for source, binary in zip(sources, binaries, strict=True):
+                self.kernels.setdefault(source.code, _raw_kernel(source, binary))
+        return list(map(self._starter, sources))
 
     def _starter(self, source: Source) -> Start:
-        function, threads = self._kernels[source.code].kernel, (source.threads,)
+        function, threads = self.kernels[source.code].kernel, (source.threads,)
         shared, cooperative = source.shared_bytes, source.cooperative
-        # One opaque struct costs cupy a single conversion, however many parameters it holds.
-        record = np.dtype([("bytes", f"V{8 * (len(source.parameters) + bool(source.scratch_bytes))}")])
-        streams, current_stream, index, view = self._streams, self._current_stream, self.index, np.frombuffer
+        streams, current_stream, index = self._streams, self._current_stream, self.index
 
         def start(grid: tuple[int], parameters: bytes) -> None:
-            function(grid, threads, (view(parameters, record),), shared, streams[current_stream(index)], cooperative)
+            # One struct, given by its address, costs cupy no conversion however many parameters it holds.
+            struct = array("B", parameters)
+            address = (CPointer(struct.buffer_info()[0]),)
+            function(grid, threads, address, shared, streams[current_stream(index)], cooperative)
 
         return start
 

@@ -49,7 +49,7 @@ def _compile(text: str, options: tuple[str, ...]) -> bytes:
     program = nvrtc.createProgram(text, "fxpasses.cu", (), ())
     try:
         nvrtc.compileProgram(program, options)
-        return nvrtc.getCUBIN(program)
+        return nvrtc.getCUBIN(program) + b"\0"  # cupy drops the last byte, as if this were a C string
     except nvrtc.NVRTCError as error:
         raise CompileError(f"{error}\n{nvrtc.getProgramLog(program)}") from None
     finally:

@@ -52,7 +52,7 @@ def main():
     if not present:
         return {{}}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.cubin").write_bytes(nvrtc.getCUBIN(program))
+        Path(folder, "kernel.cubin").write_bytes(nvrtc.getCUBIN(program) + bytes(1))
         kernel = cupy.RawModule(path=str(Path(folder, "kernel.cubin"))).get_function(LAUNCH["name"])
         kernel.max_dynamic_shared_size_bytes = LAUNCH["shared"]
     if LAUNCH["cluster"] > 8:

@@ -96,6 +96,7 @@ class _Partitioner:
     def append(self, node: Node, work: Call | Group, sources: list[Node]) -> _Unit:
         for source in sources:
             self.require(source)
+        for source in sources:
             self.readers[source].append(node)
         self.order[node] = len(self.order)
         unit = self.unit_of[node] = _Unit(work, self.order[node])

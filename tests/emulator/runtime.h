@@ -29,8 +29,8 @@ inline unsigned __shfl_sync(unsigned, unsigned word, int lane, int width) {
 }
 template <class W> W __ldg(const W* at) { emulator_check(at, sizeof(W)); return *at; }
 template <class W> W __ldcs(const W* at) { return __ldg(at); }
-template <class W> void __stwb(W* at, W word) { emulator_check(at, sizeof(W)); *at = word; }
-template <class W> void __stcs(W* at, W word) { __stwb(at, word); }
+template <class W> void store_word(W* at, W word) { emulator_check(at, sizeof(W)); *at = word; }
+template <class W> void __stcs(W* at, W word) { store_word(at, word); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __fmul_rn(float a, float b) { return a * b; }

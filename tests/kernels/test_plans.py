@@ -1,0 +1,67 @@
+"""Every kind of plan gives the right result, whether or not the cost model would choose it."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from fxpasses.cuda import source
+from fxpasses.cuda.demand import demand_of
+from fxpasses.cuda.layout import layouts
+from fxpasses.cuda.plan import Team, is_direct, is_ragged, tiles
+from fxpasses.cuda.planner import candidates
+from tests.emulator import TINY_AMPERE, TINY_HOPPER, Emulator
+from tests.kernels.programs import CORE
+from tests.kernels.support import GPU, Compiled
+
+
+def kind(demand, plan):
+    holding = "registers" if plan.in_registers else ("reread", "partly", "shared")[(plan.stash > 0) + (plan.stash == plan.items)]
+    shape = "direct" if is_direct(demand, plan) else "columns" if demand.across else "rows"
+    rounds = 0 < plan.slots < tiles(demand, plan)
+    return plan.team, holding, shape, demand.fold > 1, is_ragged(demand, plan.vector), rounds
+
+
+class Forced:
+    """Stands in for the planner: each compile takes a kind of plan that the region has not had yet."""
+
+    def __init__(self, monkeypatch):
+        monkeypatch.setattr(source, "choose_plan", self)
+        self.random, self.turn, self.most_kinds, self.used = random.Random(0), 0, 1, set()
+
+    def __call__(self, region, facts, limits, bundled):
+        kinds = {}
+        for layout in layouts(region):
+            demand = demand_of(region, layout, facts)
+            for plan in candidates(demand, limits):
+                kinds.setdefault(kind(demand, plan), []).append((layout, demand, plan))
+        self.most_kinds = max(self.most_kinds, len(kinds))
+        chosen = list(kinds)[self.turn % len(kinds)]
+        self.used.add(chosen)
+        return self.random.choice(kinds[chosen])
+
+    def turns(self):
+        for self.turn in itertools.takewhile(lambda turn: turn < self.most_kinds, itertools.count()):
+            yield
+
+
+@pytest.mark.parametrize("target", ["emulator", GPU])
+@pytest.mark.parametrize("program", CORE, ids=lambda program: program.name)
+def test_every_kind_of_plan(program, target, monkeypatch):
+    torch.manual_seed(0)
+    forced, inputs = Forced(monkeypatch), program.inputs()
+    for _ in forced.turns():
+        compiled = Compiled(program.fn, Emulator(TINY_HOPPER) if target == "emulator" else target)
+        compiled.check(inputs)
+        compiled.assert_all_fused()
+    assert forced.used
+
+
+@pytest.mark.parametrize("program", CORE[:4], ids=lambda program: program.name)
+def test_cards_without_clusters(program):
+    torch.manual_seed(0)
+    emulator = Emulator(TINY_AMPERE)
+    Compiled(program.fn, emulator).check(program.inputs())
+    assert len(emulator.launched) == 2
+    assert all(plan.team is not Team.CLUSTER for kernel in emulator.launched for plan in kernel.plans)
