@@ -47,7 +47,7 @@ class Builder:
     def cast(self, value: Value, dtype: torch.dtype, rounding: Any = None) -> Value:
         if value.dtype == dtype:
             return value
-        if value.op == "where" and value.dtype in HALVES and dtype in (torch.float32, torch.float64):
+        if value.op == "where" and dtype in (torch.float32, torch.float64) and _selects_rounding(value):
             # Widening each branch lets it meet a removable rounding, across a concatenation.
             return self.apply("where", value.args[0], *(self.cast(arg, dtype) for arg in value.args[1:]))
         return self.make("cast", dtype, (value,), rounding)
@@ -75,7 +75,7 @@ class Builder:
         if not axes:
             return [self.apply("sub", x, x), x] if kind == "welford" else list(args)
         state = self.make("reduce", x.dtype, args, Reduction(kind, axes))
-        dtypes = [x.dtype] * 2 if kind == "welford" else [arg.dtype for arg in args]
+        dtypes = [x.dtype] * 2 if kind in ("welford", "exp_sum") else [arg.dtype for arg in args]
         return [self.make("field", dtype, (state,), i) for i, dtype in enumerate(dtypes)]
 
     def rewrite(
@@ -90,6 +90,12 @@ class Builder:
             attr = _substitute(value.attr, moved) if moved else value.attr
             new[value] = change(value, args) or self.make(value.op, value.dtype, args, attr)
         return new
+
+
+def _selects_rounding(value: Value) -> bool:
+    if value.op == "where":
+        return any(map(_selects_rounding, value.args[1:]))
+    return value.op == "cast" and value.attr is not None
 
 
 def polys_of(attr: Any) -> list[Poly]:

@@ -118,7 +118,13 @@ def _arg(extreme: Callable[..., Any]) -> Callable[..., tuple[torch.Tensor, ...]]
     return evaluate
 
 
+def _exp_sum(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    maximum = x.amax(-1, keepdim=True)
+    return maximum.squeeze(-1), torch.where(x == maximum, 1, (x - maximum).exp()).sum(-1)
+
+
 REDUCERS: dict[str, Reducer] = {
+    "exp_sum": Reducer("ExpSum", _exp_sum, ("value", "sum"), words=2, cost=7),
     "sum": Reducer("Sum", lambda x: (x.sum(-1, dtype=x.dtype),)),
     "prod": Reducer("Product", lambda x: (x.prod(-1, dtype=x.dtype),)),
     "max": Reducer("Max", lambda x: (x.amax(-1),)),

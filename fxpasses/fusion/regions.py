@@ -13,6 +13,7 @@ from fxpasses.fusion.builder import Builder, is_narrow
 from fxpasses.fusion.groups import Group
 from fxpasses.fusion.ir import Region, Store, Value, inputs_of, lead_access, memory_order, reachable
 from fxpasses.fusion.lowering import Lowering
+from fxpasses.fusion.online import without_waiting
 from fxpasses.fusion.operators import OPERATORS, REDUCERS
 
 
@@ -26,7 +27,9 @@ def build_region(group: Group, stored: Container[Node], lowering: Lowering) -> R
     region = Region(group.axes, *group.structure, tuple(stores), (), tuple(lowering.visited))
     if not region.reduced:  # a member that is not stored has no say in the order of the loops
         region = replace(region, axes=memory_order(region.axes, lead_access(region.accesses)))
-    return _finish(replace(region, held=_choose_held(region)), lowering.build)
+    roundings = list(filter(_is_rounding, region.values))
+    region = without_waiting(region, lowering.build, _stored(region))
+    return _finish(replace(region, held=_choose_held(region)), roundings, lowering.build)
 
 
 def _is_rounding(value: Value) -> bool:
@@ -66,8 +69,9 @@ def _choose_held(region: Region) -> tuple[Value, ...]:
     return tuple(held)
 
 
-def _finish(region: Region, build: Builder) -> Region:
-    stored = _settle_roundings(region)
+def _finish(region: Region, roundings: list[Value], build: Builder) -> Region:
+    stored = _stored(region)
+    _settle_roundings(region, stored, roundings)
     approximable = _approximable(region)
     removed = {value for value in region.values if _is_rounding(value) and not value.attr.kept}
 
@@ -105,11 +109,15 @@ def _is_linear(region: Region, source: Value) -> bool:
     return True
 
 
-def _settle_roundings(region: Region) -> set[Value]:
-    """A removable rounding stays if its result goes to memory. The first region to compute it decides for all."""
+def _stored(region: Region) -> set[Value]:
+    """Those that go to memory, or that something other than a cast reads."""
     stored = {store.value for store in region.stores}
-    stored.update(arg for value in region.values if value.op != "cast" for arg in value.args)
-    for value in filter(_is_rounding, region.values):
+    return stored.union(*(value.args for value in region.values if value.op != "cast"))
+
+
+def _settle_roundings(region: Region, stored: set[Value], roundings: list[Value]) -> None:
+    """A removable rounding stays if its result goes to memory. The first region to compute it decides for all."""
+    for value in [*filter(_is_rounding, region.values), *roundings]:
         mark = value.attr
         if value in stored and not mark.kept:
             mark.kept, mark.reason = True, "its result is stored"
@@ -117,7 +125,6 @@ def _settle_roundings(region: Region) -> set[Value]:
             mark.kept, mark.reason = True, "its result waits on chip, in this type, between two phases of a kernel"
         elif mark.kept is None:
             mark.kept, mark.reason = False, "its result never leaves the kernel"
-    return stored
 
 
 def _approximable(region: Region) -> set[Value]:
