@@ -54,6 +54,22 @@ FXP_DEVICE void store_word(uint4* at, uint4 word) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
 }
 
+// Global to shared memory without passing through registers. A 16-byte copy takes no room in L1 either.
+template <int BYTES, bool EVICT_FIRST> FXP_DEVICE void copy_async(void* shared, const void* global) {
+  const unsigned to = __cvta_generic_to_shared(shared);
+  if constexpr (BYTES < 16) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES) : "memory");
+  } else if constexpr (EVICT_FIRST) {
+    unsigned long long policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "l"(policy) : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
+  }
+}
+FXP_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> FXP_DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
 FXP_DEVICE void report_bad_index() { assert(false && "index out of range"); }
 
 // The driver gives each cooperative launch a barrier word of its own, so nothing needs zeroing and launches may overlap.

@@ -56,6 +56,23 @@ template <class T> struct Welford {
   FXP_DEVICE T variance() const { return squares / count; }
 };
 
+FXP_DEVICE float exp_of_negative(float x) { return fast_exp2(x * 1.4426950408889634f); }
+FXP_DEVICE double exp_of_negative(double x) { return ::exp(x); }
+
+// The maximum, and the sum of exp(x - maximum), in one pass. Large terms have small exponents, so the fast exp is exact enough.
+template <class T> struct ExpSum {
+  T value, sum;
+  static FXP_DEVICE ExpSum identity() { return {lowest<T>(), 0}; }
+  static FXP_DEVICE ExpSum of(T x) { return {x, 1}; }
+  // An infinite maximum has the sum 1, which callers scale by exp(maximum - shift).
+  FXP_DEVICE void merge(ExpSum other) {
+    const bool rises = other.value > value;
+    const T scale = other.value == value ? 1 : exp_of_negative(-::fabs(other.value - value));
+    sum = rises ? sum * scale + other.sum : other.sum * scale + sum;
+    value = maximum(value, other.value);
+  }
+};
+
 // One result for all the lanes of every vector added. Only lanes in [first, last) count.
 template <class R, int N> struct AllLanes {
   R total = R::identity();
@@ -82,6 +99,23 @@ template <class T, int N> struct AllLanesWelford {
 };
 template <int N> struct AllLanes<Welford<float>, N> : AllLanesWelford<float, N> {};
 template <int N> struct AllLanes<Welford<double>, N> : AllLanesWelford<double, N> {};
+
+template <class T, int N> struct AllLanes<ExpSum<T>, N> {
+  ExpSum<T> total = ExpSum<T>::identity();
+  FXP_DEVICE void add(int first, int last, const Vec<T, N>& x) {
+    ExpSum<T> own = ExpSum<T>::identity();
+    FXP_EACH(N) if (l >= first && l < last) own.value = maximum(own.value, x[l]);
+    FXP_EACH(N) if (l >= first && l < last) own.sum += exp_of_negative(x[l] - own.value);
+    total.merge({own.value, isinf(own.value) ? 1 : own.sum});
+  }
+  FXP_DEVICE ExpSum<T> result() const { return total; }
+};
+
+// Most vectors are whole, and need no test for each lane.
+template <int N, class A, class... V> FXP_DEVICE void add_ragged(A& accumulator, int first, int last, const V&... x) {
+  if (last - first == N) accumulator.add(0, N, x...);
+  else accumulator.add(first, last, x...);
+}
 
 // One result for each lane.
 template <class R, int N> struct EachLane {
@@ -122,6 +156,16 @@ template <int G, class R> FXP_DEVICE R combine_threads(R state) {
   if constexpr (G == 1 || is_same<R, Sum<float>> || is_same<R, Max<float>>) return state;  // these merges commute
   else return shuffle(state, [](unsigned word) { return __shfl_sync(~0u, word, 0, G); });
 }
+
+#if __CUDA_ARCH__ >= 900
+// Copies this block's share of an array of PARTS shares to the same place in every other block of the cluster.
+template <int PARTS, int WORDS, int THREADS> FXP_DEVICE void send_to_cluster(uint4* shares, int part) {
+  for (unsigned i = threadIdx.x; i < PARTS * WORDS; i += THREADS) {
+    uint4* word = shares + part * WORDS + i % WORDS;
+    if (i / WORDS != part) *in_block(word, i / WORDS) = *word;
+  }
+}
+#endif
 
 // G neighbouring threads combine `partial(0)` to `partial(COUNT - 1)`.
 template <int G, int COUNT, class Partial> FXP_DEVICE auto combine_partials(Partial partial) {

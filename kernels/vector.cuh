@@ -51,42 +51,58 @@ template <class T, int N> FXP_DEVICE Packed<T, N> pack(const Vec<T, N>& x) {
   return packed;
 }
 
-// READ_ONLY is for tensors that the kernel never writes; ONCE keeps a line from displacing others in L2.
-enum Use { PLAIN, READ_ONLY, ONCE };
+// READ_ONLY is for tensors that the kernel never writes. `once` keeps a line from displacing others in L2.
+enum Use { PLAIN, READ_ONLY };
 
-template <Use USE, class W> FXP_DEVICE W load_word(const W* at) {
-  if constexpr (USE == READ_ONLY) return __ldg(at);
-  else if constexpr (USE == ONCE) return __ldcs(at);
-  else return *at;
+template <Use USE, class W> FXP_DEVICE W load_word(const W* at, bool once) {
+  if constexpr (USE == PLAIN) return *at;
+  else return once ? __ldcs(at) : __ldg(at);
 }
 
 template <Use USE, class T> FXP_DEVICE T load(const T* at) {
-  return bit_cast<T>(load_word<USE>(reinterpret_cast<const Word<sizeof(T)>*>(at)));
+  return bit_cast<T>(load_word<USE>(reinterpret_cast<const Word<sizeof(T)>*>(at), false));
 }
 
 // `at` is a multiple of ALIGNED elements.
-template <Use USE, int N, int ALIGNED, class T> FXP_DEVICE Packed<T, N> load_vector(const T* at) {
+template <Use USE, int N, int ALIGNED, class T> FXP_DEVICE Packed<T, N> load_vector(const T* at, bool once) {
   using W = Word<sizeof(T) * ALIGNED>;
   constexpr int WORDS = sizeof(T) * N / sizeof(W);
   Vec<W, WORDS> words;
-  FXP_EACH(WORDS) words[l] = load_word<USE>(reinterpret_cast<const W*>(at) + l);
+  FXP_EACH(WORDS) words[l] = load_word<USE>(reinterpret_cast<const W*>(at) + l, once);
   return bit_cast<Packed<T, N>>(words);
 }
 
-// For a vector that may hang over either end of a tensor of `span` elements.
-template <Use USE, int N, int ALIGNED, class T, class I> FXP_DEVICE Packed<T, N> load_within(const T* base, I at, I span) {
-  if (at >= 0 && at + N <= span) return load_vector<USE, N, ALIGNED>(base + at);
+template <class T, int N> FXP_DEVICE void copy_vector(Packed<T, N>& shared, const T* at, bool once) {
+  using W = Word<sizeof(T) * N>;
+  FXP_EACH(sizeof(shared) / sizeof(W)) {
+    if (once) copy_async<sizeof(W), true>((W*)&shared + l, (const W*)at + l);
+    else copy_async<sizeof(W), false>((W*)&shared + l, (const W*)at + l);
+  }
+}
+
+// These three are for a vector that may hang over either end of a tensor of `span` elements.
+template <Use USE, int N, class T, class I> FXP_DEVICE Packed<T, N> load_edge(const T* base, I at, I span) {
   Vec<T, N> x;
   FXP_EACH(N) x[l] = at + l >= 0 && at + l < span ? load<USE>(base + at + l) : T{};
   return pack(x);
 }
 
-template <Use USE, int ALIGNED, class T, int N> FXP_DEVICE void store_vector(T* at, const Vec<T, N>& x) {
+template <Use USE, int N, int ALIGNED, class T, class I>
+FXP_DEVICE Packed<T, N> load_vector(const T* base, I at, I span, bool once) {
+  return at >= 0 && at + N <= span ? load_vector<USE, N, ALIGNED>(base + at, once) : load_edge<USE, N>(base, at, span);
+}
+
+template <class T, int N, class I> FXP_DEVICE void copy_vector(Packed<T, N>& shared, const T* base, I at, I span, bool once) {
+  if (at >= 0 && at + N <= span) copy_vector(shared, base + at, once);
+  else shared = load_edge<PLAIN, N>(base, at, span);
+}
+
+template <int ALIGNED, class T, int N> FXP_DEVICE void store_vector(T* at, const Vec<T, N>& x, bool once) {
   using W = Word<sizeof(T) * ALIGNED>;
   constexpr int WORDS = sizeof(T) * N / sizeof(W);
   const auto words = bit_cast<Vec<W, WORDS>>(pack(x));
   FXP_EACH(WORDS) {
-    if constexpr (USE == ONCE) __stcs(reinterpret_cast<W*>(at) + l, words[l]);
+    if (once) __stcs(reinterpret_cast<W*>(at) + l, words[l]);
     else store_word(reinterpret_cast<W*>(at) + l, words[l]);
   }
 }

@@ -1,6 +1,6 @@
 """Measure many plans for many regions, to fit the planner's cost model (fit_costs.py).
 
-    python scripts/tune.py list plans.gz [--seeds 1 2] [--only REGEX] [--best 16] [--others 8]    # needs no GPU
+    python scripts/tune.py list plans.gz [--seeds 1 2] [--only REGEX] [--best 16] [--others 8]    # compiles; needs no GPU
     python scripts/tune.py time plans.gz times.gz
 
 A time is that of one launch in a CUDA graph whose launches rotate through enough memory to overflow L2.
@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import argparse
 import gzip
-import os
+import itertools
 import pickle
 import random
 import re
@@ -18,8 +18,7 @@ import struct
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +27,17 @@ import torch
 import workloads
 from torch.utils._pytree import tree_leaves
 
+from fxpasses.cuda import nvrtc
 from fxpasses.cuda.cost import estimate
 from fxpasses.cuda.demand import Demand, demand_of
 from fxpasses.cuda.emitter import emit
+from fxpasses.cuda.gpu import gpu
 from fxpasses.cuda.layout import layouts
 from fxpasses.cuda.limits import H100
 from fxpasses.cuda.plan import Plan
 from fxpasses.cuda.planner import candidates
 from fxpasses.cuda.sizes import Facts
-from fxpasses.cuda.source import Source, assemble
+from fxpasses.cuda.source import Source, assemble, full_text
 from fxpasses.fusion import Kernel, Schedule
 from fxpasses.fusion.ir import Region, span_of, val
 from fxpasses.options import Options
@@ -45,6 +46,7 @@ from fxpasses.pipeline.compiler import Compiler
 POOL_BYTES, ROTATE_BYTES = 12 << 30, 300e6
 # Batch and channels, then side, of common convolutional networks' activations.
 STAGES = [(64, 32, 112), (64, 64, 56), (64, 144, 56), (64, 512, 28), (64, 40, 28), (64, 1024, 14), (64, 112, 14)]
+RESIDUALS = [(64, 512, 28, 28), (64, 2048, 7, 7), (64, 24, 56, 56)]
 
 
 @dataclass
@@ -53,6 +55,7 @@ class Trial:
     demand: Demand
     plan: Plan
     source: Source  # each parameter is (bytes, pool)
+    cubin: bytes = b""
     measured: dict[str, float] = field(default_factory=dict)
 
 
@@ -87,8 +90,9 @@ def regions_of(workload: workloads.Workload) -> list[Region]:
 
 def all_workloads(seeds: list[int]) -> list[workloads.Workload]:
     stages = [workloads.batch_norm(workloads.bn_silu, (n, c, side, side), nhwc=True) for n, c, side in STAGES]
+    stages += [workloads.batch_norm(workloads.bn_add_relu, shape, nhwc=True, activations=2) for shape in RESIDUALS]
     drawn = [workload for seed in seeds for workload in sweep.draw(seed, 24)]
-    return [*workloads.WORKLOADS, *(workloads.with_backward(stage, 3) for stage in stages), *drawn]
+    return [*workloads.WORKLOADS, *(workloads.with_backward(stage, len(stage.fn.__code__.co_varnames) - 2) for stage in stages), *drawn]
 
 
 def list_trials(args: argparse.Namespace) -> Iterator[Trial]:
@@ -105,15 +109,19 @@ def list_trials(args: argparse.Namespace) -> Iterator[Trial]:
             fair = [o for o in options if o[0] < 2 * options[0][0] and (o[2], o[3]) not in timed]
             # The best of each kind comes first, so that a model that misjudges one kind still gets to see it.
             ranks: Counter[Any] = Counter()
-            fair.sort(key=lambda option: option[0] * 1.1 ** rank(ranks, option[2], option[3]))
+            fair.sort(key=lambda option: option[0] * 1.06 ** rank(ranks, option[2], option[3]))
             others = fair[args.best :]
-            for _, layout, demand, plan in fair[: args.best] + rng.sample(others, min(args.others, len(others))):
+            picked = fair[: args.best] + rng.sample(others, min(args.others, len(others)))
+            if region.held and workload.name.startswith("bn_"):
+                picked += [(0, x, d, replace(p, variant=v)) for _, x, d, p in fair[:2] for v in (1, 2, 4) if p.stash and (v == 2 or p.stash < p.items)]
+            for _, layout, demand, plan in picked:
                 source = assemble([region], [emit(region, layout, demand, plan, Facts())])
-                yield Trial(f"{workload.name}#{number}", demand, plan, detached(source, region))
+                cubin = nvrtc.cubin(full_text(source), H100.architecture)
+                yield Trial(f"{workload.name}#{number}", demand, plan, detached(source, region), cubin)
 
 
 def rank(ranks: Counter[Any], demand: Demand, plan: Plan) -> int:
-    kind = demand, plan.team, plan.in_registers, plan.vector, plan.threads.bit_length()
+    kind = demand, plan.team, plan.in_registers, plan.vector, plan.threads.bit_length(), plan.width.bit_length()
     ranks[kind] += 1
     return ranks[kind]
 
@@ -128,28 +136,15 @@ def detached(source: Source, region: Region) -> Source:
 
 
 def time_trials(trials: list[Trial], seconds: float) -> None:
-    from cupy_backends.cuda.api.driver import CUDADriverError
-
-    from fxpasses.cuda import nvrtc
-    from fxpasses.cuda.gpu import gpu
-    from fxpasses.cuda.source import full_text
-
     deadline, device = time.monotonic() + seconds, gpu(torch.device("cuda", 0))
     torch.cuda.set_stream(torch.cuda.Stream())
     pools = {True: torch.empty(POOL_BYTES // 2, dtype=torch.half, device="cuda").uniform_(0.5, 2)}
     pools |= {False: torch.zeros_like(pools[True]), "out": pools[True].clone()}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        compiles = [pool.submit(nvrtc.cubin, full_text(trial.source), device.limits.architecture) for trial in trials]
-        for trial, compiled in zip(trials, compiles, strict=True):
-            if time.monotonic() > deadline:
-                return pool.shutdown(cancel_futures=True)
-            (start,) = device.load_compiled([trial.source], [compiled.result()])
-            kernel = device.kernels[trial.source.code]
-            trial.measured = {"registers": kernel.num_regs, "local": kernel.local_size_bytes}
-            try:
-                trial.measured["us"] = launch_us(trial.source, start, pools)
-            except CUDADriverError as error:
-                print(trial.region, trial.plan, error)
+    for trial in itertools.takewhile(lambda _: time.monotonic() < deadline, trials):
+        (start,) = device.load_compiled([trial.source], [trial.cubin])
+        kernel, trial.cubin = device.kernels[trial.source.code], b""
+        trial.measured = {"registers": kernel.num_regs, "local": kernel.local_size_bytes}
+        trial.measured["us"] = launch_us(trial.source, start, pools)
 
 
 def launch_us(source: Any, start: Any, pools: dict[Any, torch.Tensor]) -> float:

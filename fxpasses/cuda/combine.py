@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fxpasses.cuda.demand import state_bytes
 from fxpasses.cuda.frame import block, c_type, guarded
-from fxpasses.cuda.plan import Team, exchange_pitch, floor_power, is_direct, tile_columns
+from fxpasses.cuda.plan import Team, ceil_div, exchange_pitch, floor_power, is_direct, tile_columns
 from fxpasses.cuda.scope import Operand, Scope
 from fxpasses.cuda.tile import Tile
 from fxpasses.fusion.index import Poly
@@ -60,7 +60,7 @@ class Results:
             return
         states = self._in_block(accumulators)
         if plan.team is not Team.NONE:
-            states = self._in_team(states)
+            states = (self._in_cluster if plan.team is Team.CLUSTER else self._in_grid)(states)
         self.scope.known.update(states)
 
     def _bind(self, expressions: dict[Value, str]) -> dict[Value, Operand]:
@@ -91,24 +91,39 @@ class Results:
         self.lines.append("__syncthreads();")
         return self._bind(gathers)
 
-    def _in_team(self, states: dict[Value, Operand]) -> dict[Value, Operand]:
-        tile, parts, gathers = self.tile, self.tile.plan.parts, {}
-        if tile.plan.team is Team.GRID:
-            for value, state in states.items():
-                partials = tile.frame.scratch(state_type(value), state_bytes(value) * tile.demand.columns // tile.demand.fold * parts)
-                self.lines.append(f"if (owner) {partials}[column * {parts} + part] = {state};")
-                gathers[value] = _gather(self.threads, parts, f"{partials}[column * {parts} + i]")
-            self.lines.append("grid_sync();")
-            return self._bind(gathers)
+    def _in_cluster(self, states: dict[Value, Operand]) -> dict[Value, Operand]:
+        """Each block writes to all the others, so that none has to outlive another's read."""
+        plan, sends, gathers = self.tile.plan, [], {}
+        for value, state in states.items():
+            words = ceil_div(state_bytes(value) * self.slots, 16) | 1  # odd, against bank conflicts
+            shares = self.tile.frame.shared("uint4", 16 * words * plan.parts)
+            share = f"(({state_type(value)}*)({shares} + {{}} * {words}))[slot]"
+            self.lines.append(f"if (has_slot && member == 0) {share.format('part')} = {state};")
+            sends.append(f"send_to_cluster<{plan.parts}, {words}, {plan.threads}>({shares}, part);")
+            gathers[value] = _gather(self.threads, plan.parts, share.format("i"))
         if not any(value.op == "reduce" for value in self.scope.known):
             self.lines.append("cluster_wait();  // for every block to have started")
+        self.lines += ["__syncthreads();", *sends, "cluster_arrive(), cluster_wait();"]
+        return self._bind(gathers)
+
+    def _in_grid(self, states: dict[Value, Operand]) -> dict[Value, Operand]:
+        tile, parts, relays, gathers = self.tile, self.tile.plan.parts, [], {}
+        columns = tile.demand.columns // tile.demand.fold
         for value, state in states.items():
-            # Each block writes to all the others, so that none has to outlive another's read.
-            partials = self._shared(value, self.slots * parts)
-            send = f"*in_block({partials} + slot * {parts} + part, i) = {state};"
-            self.lines.append(f"if (has_slot) for (int i = member; i < {parts}; i += {self.members}) {send}")
-            gathers[value] = _gather(self.threads, parts, f"{partials}[slot * {parts} + i]")
-        self.lines.append("cluster_arrive(), cluster_wait();")
+            partials = tile.frame.scratch(state_type(value), state_bytes(value) * columns * parts)
+            self.lines.append(f"if (owner) {partials}[column * {parts} + part] = {state};")
+            gathers[value] = _gather(self.threads, parts, f"{partials}[column * {parts} + i]")
+            if tile.plan.team is Team.RELAY:
+                totals, total = tile.frame.scratch(state_type(value), state_bytes(value) * columns), tile.frame.name("s")
+                relays.append(f"const auto {total} = {_gather(32, parts, f'{partials}[mine * {parts} + i]')};")
+                relays.append(f"if (thread % 32 == 0) {totals}[mine] = {total};")
+                gathers[value] = f"{totals}[column]"
+        self.lines.append("grid_sync();")
+        if relays:  # each warp of the team combines a few columns for all
+            end = f"fxp::minimum((I)((tile + 1) * {self.slots}), (I){tile.frame.text(tile.extent(tile.layout.kept))})"
+            first, step = f"tile * {self.slots} + part + thread / 32 * {parts}", tile.plan.threads // 32 * parts
+            relays.sort(key=lambda line: line.startswith("if"))  # all loads before any store
+            self.lines += [*block(f"for (I mine = {first}; mine < {end}; mine += {step})", relays), "grid_sync();"]
         return self._bind(gathers)
 
     def _nested(self, value: Value) -> Operand | None:

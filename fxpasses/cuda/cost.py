@@ -1,29 +1,36 @@
-"""Estimates a plan's time in microseconds."""
+"""Estimates a plan's time in microseconds.
+
+Memory, arithmetic and latency overlap, so they combine as a soft maximum; what cannot overlap is added. Each of the
+four is a weighted sum of counts. scripts/fit_costs.py fits the weights to measured plans.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from typing import Any
 
+from fxpasses.cuda.cost_weights import WEIGHTS
 from fxpasses.cuda.demand import Demand
 from fxpasses.cuda.limits import Limits
-from fxpasses.cuda.plan import Plan, Team, ceil_div, is_ragged, row_vectors, shared_bytes, tile_columns, tiles
+from fxpasses.cuda.plan import Plan, Team, ceil_div, is_direct, is_ragged, shared_bytes, tile_columns, tiles
+
+Terms = dict[str, dict[str, float]]
+CLUSTER_COVERAGE = 0.91  # clusters do not pack evenly into a chip's groups of processors
+SOFTNESS = 3
 
 
-@dataclass(frozen=True)
-class Costs:
-    """Times are microseconds."""
+def estimate(demand: Demand, plan: Plan, limits: Limits) -> float:
+    return combine(terms(demand, plan, limits), WEIGHTS)
 
-    launch: float = 1.5
-    cooperative: float = 1.0
-    load: float = 0.7
-    block_sync: float = 0.3
-    cluster_sync: float = 0.6
-    grid_sync: float = 1.5
-    issue_rate: float = 180e3  # thread instructions a microsecond on one processor
-    narrow: float = 12.0  # bytes lost to each contiguous piece
+
+def combine(counts: Mapping[str, Mapping[str, Any]], weights: Mapping[str, Mapping[str, float]]) -> Any:
+    time = {group: sum(weights[group][name] * n for name, n in named.items()) for group, named in counts.items()}
+    return time.pop("serial") + sum(t**SOFTNESS for t in time.values()) ** (1 / SOFTNESS)
 
 
 def registers(demand: Demand, plan: Plan) -> int:
+    """About what a thread needs if it is not to spill."""
     lanes = plan.vector if demand.across else 1
     fetched = max(phase.fetched for phase in demand.phases)
     if plan.in_registers:
@@ -33,36 +40,110 @@ def registers(demand: Demand, plan: Plan) -> int:
     return int(16 + 2 * plan.vector + (loaded + state) / 4 + demand.invariants * lanes)
 
 
-def estimate(demand: Demand, plan: Plan, limits: Limits, costs: Costs = Costs()) -> float:  # noqa: B008
-    elements = demand.columns * demand.rows
-    blocks = tiles(demand, plan) * plan.parts
-    resident = min(
-        limits.threads // plan.threads,
-        limits.shared // (shared_bytes(demand, plan) + 1024),
-        max(plan.resident, limits.registers // (plan.threads * registers(demand, plan)), 1),
-        32,
-    )
-    at_once = plan.slots * plan.parts or min(blocks, resident * limits.processors)
-    waves = ceil_div(blocks, at_once)
-    spilled = 0 if plan.in_registers else 1 - plan.stash / plan.items
-    reread = sum(phase.reread for phase in demand.phases) * spilled * elements
-    missed = max(0.2, 1 - limits.l2 / 2 / max(reread / waves, 1))
-    traffic = sum(phase.read + phase.written for phase in demand.phases) * elements + reread * missed
-    piece = min(demand.run, tile_columns(demand, plan) if demand.across else plan.height * plan.vector * plan.items)
-    piece *= demand.itemsizes[0]
-    if demand.staged:
-        piece = min(piece, plan.items * plan.height * demand.itemsizes[0])
-    memory = traffic / limits.bandwidth * (1 + costs.narrow / piece)
-    per_item = sum(phase.instructions * plan.vector + 12 + 12 * is_ragged(demand, plan.vector) for phase in demand.phases)
+def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
+    blocks, shared = tiles(demand, plan) * plan.parts, shared_bytes(demand, plan) + 1024
+    needed = registers(demand, plan)
+    resident = max(plan.resident, limits.registers // (plan.threads * needed), 1)
+    resident = min(resident, limits.threads // plan.threads, limits.shared // shared, 32)
+    processors = limits.processors * (CLUSTER_COVERAGE if plan.team is Team.CLUSTER and plan.parts > 2 else 1)
+    together = plan.parts if plan.team is Team.CLUSTER else 1
+    at_once = plan.slots * plan.parts or min(blocks, max(int(resident * processors) // together, 1) * together)
+    waves, crowd = ceil_div(blocks, at_once), math.ceil(at_once / processors)
+    # The blocks that the busiest processor runs. Where they are many and short, the scheduler evens them out.
+    busiest = waves * crowd if plan.slots or waves < 2 else math.ceil(blocks / processors)
     syncs = sum(phase.state > 0 for phase in demand.phases)
-    work = plan.threads * (plan.items * per_item + 30 + 80 * syncs + demand.invariants * plan.vector * demand.across * 4)
-    compute = ceil_div(blocks, limits.processors) * work / costs.issue_rate
-    wait = {Team.NONE: 0, Team.CLUSTER: costs.cluster_sync, Team.GRID: costs.grid_sync}[plan.team]
-    if plan.team is Team.GRID:
-        wait += plan.parts * tile_columns(demand, plan) / demand.fold * demand.state * resident / 25e3
-    batches = ceil_div(plan.items, plan.unroll) * (1 + spilled * (len(demand.phases) - 1))
-    latency = waves * (batches * costs.load + syncs * (costs.block_sync + wait))
-    busy = min(1, blocks / limits.processors * 2)
-    idle = 1 - row_vectors(demand, plan.vector) / (plan.items * plan.height * plan.parts)
-    total = ((memory / busy) ** 2.5 + compute**2.5 + latency**2.5) ** 0.4 * (1 + 0.05 * idle)
-    return costs.launch + costs.cooperative * (plan.slots > 0) + total + waves * syncs * wait / resident
+    spilled = 0 if plan.in_registers else 1 - plan.stash / plan.items
+    lanes = plan.vector if demand.across else 1
+    columns = tile_columns(demand, plan)
+
+    elements = demand.columns * demand.rows / limits.bandwidth
+    read = sum(phase.read for phase in demand.phases) * elements
+    written = sum(phase.written for phase in demand.phases) * elements
+    reread = sum(phase.reread for phase in demand.phases) * spilled * elements
+    uncached = reread * max(0, 1 - limits.l2 / 2.5 / max(reread * limits.bandwidth * at_once / blocks, 1))
+    traffic = read + written + uncached
+    pieces, lines, misaligned = _fragments(demand, plan)
+    small_l1 = shared * crowd > limits.shared * 0.87
+    lands = plan.stash > 0 and plan.vector * demand.itemsizes[0] >= 16
+
+    instructions = sum(phase.instructions for phase in demand.phases) * plan.vector
+    instructions += sum(phase.instructions for phase in demand.phases[:-1]) * plan.vector * spilled * 0.5
+    threads = busiest * plan.threads / 1e5
+    work = threads * plan.items * instructions
+    partials = columns // demand.fold * plan.parts * demand.state / 1e4
+    exposed = waves / (1 if plan.slots else min(crowd, waves))  # other blocks hide a wait, once they are out of step
+    batches = 1 if lands else ceil_div(plan.items, plan.unroll)
+    batches += ceil_div(plan.items, plan.unroll) * spilled * (len(demand.phases) - 1) * (not lands)
+    over = max(0, needed * plan.threads * max(plan.resident, 1) / limits.registers - 0.95)
+    exchanged = demand.state * lanes * (not is_direct(demand, plan))
+    return {
+        "serial": {
+            "launch": 1,
+            "block waits": exposed * syncs,
+            "grid barriers": waves * syncs * (plan.team in (Team.GRID, Team.RELAY)),
+            "relays": waves * syncs * (plan.team is Team.RELAY),
+            "arrivals": waves * at_once / 100 * (plan.slots > 0),
+            "cluster barriers": exposed * syncs * (plan.team is Team.CLUSTER),
+            "cluster partials": busiest * partials * (plan.team is Team.CLUSTER),
+            "grid partials": busiest * partials * (plan.team is Team.GRID),
+            "partials in turn": waves * partials / plan.threads * 100 * (plan.team is Team.GRID),
+            "crosswise": float(demand.crosswise > 0),
+            "crosswise partials": demand.crosswise * demand.rows * plan.slots / 1e6,
+            "exchange": threads * exchanged * exposed / waves,
+            "exchange in turn": exposed * exchanged * columns * plan.height / plan.threads / lanes / 100,
+            "code": plan.unroll * instructions / 1000,
+            "lockstep arithmetic": work * (syncs > 0) / (1 if plan.slots or waves < 2 else crowd),
+            "ramp": (read + written) / waves * (waves > 1),
+            "spills": over * threads * plan.items,
+        },
+        "memory": {
+            "read": read,
+            "written": written,
+            "reread": reread,
+            "uncached": uncached,
+            "persistent": traffic * (plan.items > 16),
+            "pieces": traffic * pieces,
+            "lines": (read + reread) * lines,
+            "lines through a small L1": (read + reread) * lines * (small_l1 and not lands),
+            "small L1": (read + reread) * (small_l1 and not lands),
+            "written lines": written * lines,
+            "misaligned": (read + reread) * misaligned,
+            "written misaligned": written * misaligned,
+            "narrow vectors": traffic * max(0, 8 / (plan.vector * demand.itemsizes[0]) - 1),
+            "uneven": traffic * max(0, busiest * limits.processors / blocks - 1),
+        },
+        "arithmetic": {
+            "instructions": work,
+            "items": threads * plan.items * len(demand.phases),
+            "ragged items": threads * plan.items * len(demand.phases) * is_ragged(demand, plan.vector),
+            "threads": threads,
+            "invariants": threads * demand.invariants * lanes,
+            "combines": threads * demand.state,
+            "blocks": busiest,
+            "line requests": (read + written + reread) * lines * busiest * limits.processors / blocks,
+        },
+        "latency": {
+            "batches": waves * batches,
+            "waits": waves * syncs,
+            "cluster waits": waves * syncs * (plan.team is Team.CLUSTER),
+            "instructions in turn": waves * plan.items * instructions / 1000,
+            "items in turn": waves * plan.items * len(demand.phases) / 10,
+        },
+    }
+
+
+def _fragments(demand: Demand, plan: Plan) -> tuple[float, float, float]:
+    """For each 128 bytes: the separate pieces that a block touches, and the extra lines and half lines a warp does."""
+    size = demand.itemsizes[0]
+    if demand.across:
+        whole = demand.run == demand.columns <= tile_columns(demand, plan)
+        piece = request = 4096 if whole else min(demand.run, tile_columns(demand, plan)) * size
+        grid = math.gcd(piece, demand.run * size, 128)
+    else:
+        adjacent = demand.run == demand.rows and plan.height * plan.vector >= demand.run
+        request = 4096 if adjacent else min(demand.run, plan.height * plan.vector) * size
+        piece = 4096 if demand.run == demand.rows else demand.run * size
+        grid = math.gcd(demand.run * size, 128) if piece < 4096 else 128
+    if demand.staged:
+        request = piece = min(piece, plan.items * plan.height * size)
+    return 128 / piece, max(0, (request + 128 - grid) / request - 1, 128 / request - 1), max(0, 64 - grid) / piece

@@ -58,6 +58,15 @@ def guarded(conditions: Iterable[str | None], lines: list[str]) -> list[str]:
     return block(f"if ({condition})", lines) if condition else lines
 
 
+def unrolled(count: int, lines: Iterable[str]) -> list[str]:
+    return ["#pragma unroll", *block(f"for (int u = 0; u < {count}; ++u)", lines)]
+
+
+def array(element: str, name: str, count: int) -> str:
+    # Left undefined where an item is skipped, its registers would count as live around every enclosing loop.
+    return f"{element} {name}[{count}] = {{}};"
+
+
 class Frame:
     def __init__(self, facts: Facts, rewritten: dict[Symbol, Poly]) -> None:
         self.buckets, self.offsets, self.rewritten = dict(facts.buckets), facts.offsets, rewritten

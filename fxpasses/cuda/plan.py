@@ -13,7 +13,8 @@ class Team(Enum):
 
     NONE = "independent blocks"
     CLUSTER = "cluster"
-    GRID = "cooperative grid"
+    GRID = "cooperative grid"  # every block reads all its tile's partials
+    RELAY = "relaying grid"  # they share that work, at the price of a second barrier
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Plan:
     stash: int = 0  # items that wait in shared memory; the others are read again
     resident: int = 0  # blocks that must fit on one processor; 0 leaves it to the compiler
     slots: int = 0  # tiles in progress at once, where blocks persist and loop over the tiles
+    variant: int = 0
 
     @property
     def threads(self) -> int:
@@ -101,8 +103,8 @@ def shared_bytes(demand: Demand, plan: Plan) -> int:
     if not is_direct(demand, plan):
         partials = columns * exchange_pitch(plan) if demand.across else plan.threads // 32
         results = columns // demand.fold
-        total += demand.state * (partials + results * plan.parts * (plan.team is Team.CLUSTER))
+        total += demand.state * (partials + (results + 8) * plan.parts * (plan.team is Team.CLUSTER))
         total += demand.column_state * results
     if plan.width > 1:
         total += demand.crosswise * plan.width * demand.rows
-    return total + 512  # for alignment
+    return total + 4 * (demand.state + demand.column_state + demand.crosswise + 4 * demand.staged + 4 * demand.held)  # padding

@@ -11,13 +11,26 @@ from fxpasses.cuda.cost import estimate, registers
 from fxpasses.cuda.demand import Demand, demand_of
 from fxpasses.cuda.layout import Layout, layouts
 from fxpasses.cuda.limits import Limits
-from fxpasses.cuda.plan import Plan, Team, ceil_div, is_direct, is_ragged, row_vectors, shared_bytes, tile_columns, tiles
+from fxpasses.cuda.plan import (
+    Plan,
+    Team,
+    ceil_div,
+    is_direct,
+    is_ragged,
+    row_vectors,
+    shared_bytes,
+    tile_columns,
+    tiles,
+)
 from fxpasses.cuda.sizes import Facts
 from fxpasses.fusion.ir import Region
 
 BUNDLE_THREADS = 256
 MAX_REGISTER_ITEMS = 16
 MAX_REGISTER_BYTES = 320  # of loads that a thread holds at once
+MAX_STASH = 60  # the hardware counts no more copies in flight
+L1_BYTES = 32 << 10  # left to L1 by some plans: loads into registers wait in it
+RELAY_BYTES = 12 << 10  # of partials; fewer are never worth a second barrier
 BATCH_BYTES = 128  # of loads in flight for each thread, where it loops
 
 
@@ -70,7 +83,7 @@ def _blocks(demand: Demand, vector: int) -> Iterator[tuple[int, int]]:
             continue
         step = group // math.gcd(group, vector)
         total = demand.columns // vector
-        for target in (2, 4, 8, 16, 32, 64, threads):
+        for target in (2, 4, 8, 16, 32, 64, 128, threads):
             # Equal tiles leave no thread idle in the last one.
             for width in (target, ceil_div(total, ceil_div(total, target))):
                 width = min(ceil_div(width, step) * step, total)
@@ -125,14 +138,16 @@ def _reducing_plans(demand: Demand, block: Plan, limits: Limits) -> Iterator[Pla
         needed = ceil_div(demand.columns * demand.rows * demand.held, int(on_chip))
         for rounds in {1, max(needed, 1), max(needed // 2, 1)}:
             slots = ceil_div(count, rounds)
-            if 1 < (parts := min(blocks // slots, rows)):
-                plan = replace(block, items=ceil_div(rows, parts), parts=parts, team=Team.GRID, slots=slots)
-                yield from _holding(demand, plan, [resident], limits)
+            if (parts := min(blocks // slots, rows)) > 1:
+                partials = parts * tile_columns(demand, block) // demand.fold * demand.state
+                for team in (Team.GRID, Team.RELAY)[: 1 + (partials > RELAY_BYTES)]:
+                    plan = replace(block, items=ceil_div(rows, parts), parts=parts, team=team, slots=slots)
+                    yield from _holding(demand, plan, [resident], limits)
 
 
 def _holding(demand: Demand, plan: Plan, residents: list[int], limits: Limits) -> Iterator[Plan]:
     """The ways for a thread to keep its items from one phase to the next."""
-    pinned = residents[0] if plan.team is Team.GRID else 0
+    pinned = residents[0] if plan.slots else 0
     fetched = plan.items * plan.vector * max(demand.held, *(phase.fetched for phase in demand.phases))
     if plan.items == 1 or (plan.items <= MAX_REGISTER_ITEMS and fetched <= MAX_REGISTER_BYTES):
         whole = replace(plan, unroll=plan.items, resident=pinned)
@@ -148,9 +163,14 @@ def _holding(demand: Demand, plan: Plan, residents: list[int], limits: Limits) -
             if plan.team is Team.NONE and resident in (0, residents[0]):
                 yield replace(plan, unroll=1)  # it may spill, but it runs
             continue
-        room = limits.shared // max(resident, 1) - 1024 - shared_bytes(demand, looping)
-        stash = min(plan.items, max(room, 0) // (plan.threads * plan.vector * demand.held)) if demand.held else 0
-        yield replace(looping, stash=stash)
+        if not demand.held:
+            yield looping
+            continue
+        for shared in (limits.shared, limits.shared - L1_BYTES):
+            room = shared // resident - 1024 - shared_bytes(demand, looping)
+            stash = min(plan.items, MAX_STASH, max(room, 0) // (plan.threads * plan.vector * demand.held))
+            for unroll in {looping.unroll, min(looping.unroll, 2)}:
+                yield replace(looping, stash=stash, unroll=min(unroll, stash or unroll))
 
 
 def _has_registers(demand: Demand, plan: Plan, limits: Limits) -> bool:

@@ -16,6 +16,8 @@ from fxpasses.fusion.index import ZERO, Axis, Indirect, Poly
 from fxpasses.fusion.ir import Access, Mask, Value, span_of
 from fxpasses.fusion.operators import OPERATORS, REDUCERS
 
+SMALL_BYTES = 1 << 20  # a tensor that is worth keeping in L2 whatever else happens
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -34,6 +36,7 @@ class Fetch:
     statement: str  # assigns to {}
     varies: bool
     unpack: str = ""
+    copy: str | None = None  # starts an asynchronous copy to {} in shared memory instead
 
 
 def lane_axis(lanes: int) -> Poly:
@@ -48,7 +51,7 @@ class Scope:
     lane: Poly = ZERO
     provide: Callable[[Value], Operand | None] = lambda value: None  # has the first say on every value
     written: Container[Node] = ()  # the tensors that this kernel also stores
-    streaming: bool = False  # the vectors that it loads and stores are not needed again
+    once: str = "false"  # whether to tell L2 that the vectors it loads and stores are not needed again
     ragged: bool = False  # only the lanes from `first` to `last` exist
     known: dict[Value, Operand] = field(default_factory=dict)
 
@@ -176,14 +179,14 @@ class Scope:
             if rest and modulus == word:  # load the aligned words around it
                 first, aligned, lanes, unpack = first - rest, word, lanes + word, f".unpack<{lanes}, {rest}>()"
             if aligned == word or aligned * access.dtype.itemsize >= 4:
-                use = "ONCE" if self.streaming and use == "READ_ONLY" and access.bytes > 1 << 20 else use
-                packed, traits = f"Packed<{element}, {lanes}>", f"<{use}, {lanes}, {aligned}>"
-                load = f"load_vector{traits}({pointer} + {frame.text(first)})"
+                at = f"{pointer} + {frame.text(first)}"
                 if self.ragged or mask_varies or lanes > self.lanes:
-                    span = frame.text(frame.size(span_of(access.tensor)))
-                    load = f"load_within{traits}({pointer}, (I){frame.text(first)}, (I){span})"
+                    at = f"{pointer}, (I){frame.text(first)}, (I){frame.text(frame.size(span_of(access.tensor)))}"
+                at += f", {self.once if access.bytes > SMALL_BYTES else 'false'}"
+                packed, load = f"Packed<{element}, {lanes}>", f"load_vector<{use}, {lanes}, {aligned}>({at})"
                 load = f"{wanted} ? {load} : {packed}()" if wanted and not mask_varies else load
-                return Fetch(packed, f"{{}} = {load};", True, unpack)
+                copies = aligned == word and lanes == self.lanes and lanes * access.dtype.itemsize >= 4 and not wanted
+                return Fetch(packed, f"{{}} = {load};", True, unpack, f"copy_vector({{}}, {at});" if copies else None)
         varies = self.varies(address) or mask_varies
         wanted = self.condition(access.mask, lane_exists=varies)[0]
         load = f"load<{use}>({pointer} + {frame.text(address)})"
@@ -200,8 +203,8 @@ class Scope:
         lines = [statement]
         if (first := self.first_lane(address)) is not None:
             word, modulus, rest = self.alignment(access, first)
-            aligned, use = math.gcd(modulus, rest), "ONCE" if self.streaming else "PLAIN"
-            if aligned > 1 or word == 1:
-                whole = [f"store_vector<{use}, {aligned}>({pointer} + {self.frame.text(first)}, {self.vector(value)});"]
+            if (aligned := math.gcd(modulus, rest)) > 1 or word == 1:
+                at = f"{pointer} + {self.frame.text(first)}"
+                whole = [f"store_vector<{aligned}>({at}, {self.vector(value)}, {self.once});"]
                 lines = block(f"if (last - first == {self.lanes})", whole) + block("else", lines) if self.ragged else whole
         self.lines += guarded(conditions, lines)

@@ -96,12 +96,12 @@ class Tile:
         if not self.plan.slots or self.count == self.plan.slots:
             return block("", ["const I tile = first_tile;", *self.lines])
         # Every block must reach a grid barrier equally often, even one that has run out of tiles.
-        position = "tile - first_tile" if self.plan.team is Team.GRID else "tile"
+        position = "tile - first_tile" if self.plan.team is not Team.NONE else "tile"
         head = f"for (I tile = first_tile; {position} < {self.frame.text(self.count)}; tile += {self.plan.slots})"
         reuses_shared = self.layout.across or self.plan.height > 32 or self.region.segment
         return block(head, self.lines + ["__syncthreads();"] * bool(reuses_shared))
 
-    def item(self, provide: Callable[[Scope, Value], Operand | None], streaming: bool) -> Scope:
+    def item(self, provide: Callable[[Scope, Value], Operand | None], once: str) -> Scope:
         """The scope of the thread's vector number `k`."""
         layout, plan, text = self.layout, self.plan, self.frame.text
         lines = [f"const I row = origin + k * (I){self.step};"]
@@ -116,7 +116,7 @@ class Tile:
             lines += [f"const int first = {first}, last = {room};", "if (last <= 0) continue;"]
         else:
             coordinates |= self.coordinates(layout.looped, row if layout.across else row * plan.vector + self.lane)
-        scope = self.scope(lines, coordinates, self.lane, streaming=streaming, ragged=self.ragged)
+        scope = self.scope(lines, coordinates, self.lane, once=once, ragged=self.ragged)
         scope.provide = lambda value: provide(scope, value)
         return scope
 

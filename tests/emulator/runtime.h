@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define __CUDA_ARCH__ 900
 #define FXP_DEVICE inline
 #define __global__
 #define __grid_constant__
@@ -19,6 +20,8 @@ void emulator_sync(int level, bool arrive, bool wait);  // 0 warp, 1 block, 2 cl
 unsigned emulator_shuffle(unsigned word, unsigned lane);
 unsigned char* emulator_shared(int rank);  // -1 is the thread's own block
 void emulator_check(const void* at, int bytes);
+void emulator_copy(void* to, const void* from, int bytes);  // no bytes: a commit
+void emulator_await(int pending);
 void emulator_fail(const char* why);
 }
 
@@ -53,6 +56,9 @@ inline void grid_sync() { emulator_sync(3, true, true); }
 inline void cluster_arrive() { emulator_sync(2, true, false); }
 inline void cluster_announce() { cluster_arrive(); }
 inline void cluster_wait() { emulator_sync(2, false, true); }
+template <int BYTES, bool> void copy_async(void* to, const void* from) { emulator_check(from, BYTES), emulator_copy(to, from, BYTES); }
+inline void commit_copies() { emulator_copy(nullptr, nullptr, 0); }
+template <int PENDING> void await_copies() { emulator_await(PENDING); }
 inline void report_bad_index() { emulator_fail("index out of range"); }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }

@@ -13,7 +13,9 @@ namespace {
 
 constexpr size_t STACK = 256 << 10, MOST_THREADS = 1 << 14;
 struct Barrier { unsigned arrived = 0, generation = 0, words[2][32]; };
+struct Copy { void* to; const void* from; int bytes; };
 struct Fiber {
+  std::vector<Copy> copies;
   void* jump[5];
   ucontext_t start;
   bool started, done;
@@ -73,6 +75,20 @@ unsigned emulator_shuffle(unsigned word, unsigned lane) {
   return words[lane];
 }
 
+// A copy spoils its target at once, and lands as late as it may.
+void emulator_copy(void* to, const void* from, int bytes) {
+  if (bytes) memset(to, 0xff, bytes);
+  fibers[current].copies.push_back({to, from, bytes});
+}
+
+void emulator_await(int pending) {
+  std::vector<Copy>& copies = fibers[current].copies;
+  size_t due = copies.size();
+  while (due > 0 && (copies[due - 1].bytes || pending-- > 0)) --due;
+  for (size_t i = 0; i < due; ++i) if (copies[i].bytes) memcpy(copies[i].to, copies[i].from, copies[i].bytes);
+  copies.erase(copies.begin(), copies.begin() + due);
+}
+
 unsigned char* emulator_shared(int rank) {
   return shared[rank < 0 ? current / sizes[1] : current / sizes[2] * (sizes[2] / sizes[1]) + rank].data();
 }
@@ -94,7 +110,7 @@ const char* emulator_launch(void (*kernel)(const void*), const void* packed, uns
   sizes[0] = 32, sizes[1] = threads, sizes[2] = threads * cluster, sizes[3] = cooperative ? threads * blocks : 0;
   fibers.resize(together * threads);
   for (unsigned first = 0; first < blocks && !failure; first += together) {
-    for (Fiber& fiber : fibers) fiber.started = fiber.done = false;
+    for (Fiber& fiber : fibers) fiber.started = fiber.done = false, fiber.copies.clear();
     for (auto& level : barriers) level.assign(fibers.size() / 32, {});
     shared.assign(together, std::vector<unsigned char>(shared_bytes + 4096, 0xff));  // NaN, until it is written
     for (bool running = true; running && !failure;) {
