@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 
 from fxpasses._torch import adopt_state, pytree
@@ -48,12 +49,14 @@ class FusedModule(torch.nn.Module):
         self.graph = copy.deepcopy(gm.graph)
         self._compiler = compiler
         leaves, self._structure = pytree.tree_flatten(tuple(example_inputs))
-        self._expected = [*map(_essence, leaves)]
+        self._expected = [(_essence(leaf), describe(leaf)) for leaf in leaves]
         self._only_tensors = len(leaves) if all(isinstance(item, Tensor) for item in example_inputs) else None
         self._variants: list[Variant] = []
         self._compile(tuple(example_inputs))
 
     def forward(self, *args: Any) -> Any:
+        if is_dynamo_compiling():  # a caller's torch.compile must not trace our launches
+            return torch.compiler.disable(self.forward)(*args)
         tensors = args if len(args) == self._only_tensors else self._tensors_of(args)
         for variant in self._variants:
             if (result := variant.try_call(tensors)) is not MISS:
@@ -65,10 +68,10 @@ class FusedModule(torch.nn.Module):
         if structure != self._structure:
             given, built = (pytree.tree_unflatten(["_"] * s.num_leaves, s) for s in (structure, self._structure))
             raise GraphError(f"the arguments look like {given}, but the module was fused for {built}; pass those")
-        for index, (leaf, expected) in enumerate(zip(leaves, self._expected, strict=True)):
+        for index, (leaf, (expected, words)) in enumerate(zip(leaves, self._expected, strict=True)):
             if _essence(leaf) != expected:
                 raise GraphError(
-                    f"input {index} is {describe(leaf)}, but the module was fused for {expected[0]}; "
+                    f"input {index} is {describe(leaf)}, but the module was fused for {words}; "
                     'fuse it again, or use torch.compile(backend="fxpasses") for inputs that vary'
                 )
         return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -92,6 +95,6 @@ class FusedModule(torch.nn.Module):
         return {**super().__getstate__(), "_variants": []}
 
 
-def _essence(leaf: Any) -> tuple[str, Any]:
-    """What may not change between calls, in words and exactly."""
-    return describe(leaf), None if isinstance(leaf, Tensor) else (type(leaf), leaf)
+def _essence(leaf: Any) -> tuple[Any, ...]:
+    """What may not change between calls."""
+    return (leaf.dtype, leaf.shape, leaf.device) if isinstance(leaf, Tensor) else (type(leaf), leaf)

@@ -6,6 +6,7 @@ backward are lent instead, and their recording is not replayed until autograd ha
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import warnings
@@ -82,9 +83,10 @@ def capture(program: Boxed, args: list[Any], device: torch.device) -> tuple[Call
     graph = torch.cuda.CUDAGraph()
     stream = _capture_stream(torch.cuda.current_stream(device))
     try:
-        with CAPTURE_LOCK, torch.cuda.device(device):  # noqa: SIM117
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                outputs = list(program(args))
+        with CAPTURE_LOCK, torch.cuda.device(device), contextlib.ExitStack() as capturing:
+            with torch.inference_mode(False):  # the generator's tensors, made here, are updated in any mode later
+                capturing.enter_context(torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"))
+            outputs = list(program(args))
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as failure:

@@ -18,7 +18,6 @@ from fxpasses._torch import (
     empty_fake,
     pytree,
     reparametrize_module,
-    storage_key,
     table_of,
     tensor_guards,
     tracing,
@@ -125,7 +124,7 @@ class Variant:
         slots = {name: slot for name in state if (slot := table_of(root, name))}  # the rest came from tracing
         self.slots = list(slots.values())  # read at each call, since .to() and load_state_dict may replace tensors
         self.constants = [tensor for name, tensor in state.items() if name not in slots]
-        layers = [(table_of(root, name), layer) for name, layer in root.named_modules() if name]
+        layers: list[tuple[Any, Any]] = [(table_of(root, name), layer) for name, layer in root.named_modules() if name]
         self.layers = [(*slot, layer, layer.training) for slot, layer in layers if slot]
         tensors = self._with_state([leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)])
         resident = range(len(tensors) - len(state), len(tensors))
@@ -157,7 +156,7 @@ class Variant:
             tensors = self._with_state(tensors)
         if not (self.same_tensors(*tensors) and self.same_modes()):
             return MISS
-        if self.mutated and len({*map(storage_key, tensors)}) < len(tensors):
+        if self.mutated and len({t.untyped_storage() for t in tensors}) < len(tensors):
             return MISS
         return self.pack(self.run(*tensors))
 

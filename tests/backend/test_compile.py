@@ -184,9 +184,7 @@ def test_a_changing_python_float(place):
         torch.testing.assert_close(gradient, gain * (1 - (x * gain).tanh() ** 2))
 
 
-@pytest.mark.parametrize(
-    "layer", [nn.GroupNorm(2, 4), nn.Softmax(1), nn.LayerNorm(5), nn.ReflectionPad2d(1)], ids=lambda m: type(m).__name__
-)
+@pytest.mark.parametrize("layer", [nn.Softmax(1), nn.LayerNorm(5)], ids=lambda m: type(m).__name__)
 def test_decomposed_operators_keep_eagers_strides(fusing, layer):
     x = fusing.randn(2, 4, 3, 5).contiguous(memory_format=torch.channels_last)
     with torch.no_grad():

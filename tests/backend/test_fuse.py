@@ -115,6 +115,15 @@ def test_autocast_and_gradient_mode_are_followed(place):
             assert fused(x).dtype == dtype
 
 
+def test_inside_someone_elses_torch_compile(place):
+    fused, x, w = fused_scale(place)
+    compiled = torch.compile(lambda a: fused(a + 1, w) * 2, backend="eager")
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), scale(x + 1, w) * 2)
+    place.assert_fused("inference")
+    assert len(place.graphs) == 1
+
+
 def test_inputs_changed_in_place(place):
     def fn(a, b):
         return a.mul_(2) + b

@@ -30,7 +30,7 @@ def trainer(model, run, images, labels):
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_resnet50_trains_as_eager_does_with_batch_norm_in_our_kernels(mode):
     torchvision = pytest.importorskip("torchvision")
-    # Each block starts near the identity. Without that, two runs of eager itself drift apart within a few steps.
+    # Each block starts near the identity. That keeps rounding differences from growing as training goes on.
     model = torchvision.models.resnet50().cuda()
     for block in model.modules():
         if isinstance(block, torchvision.models.resnet.Bottleneck):

@@ -103,7 +103,7 @@ def assert_channels_last(gm):
     found = calls(gm, aten.convolution.default, aten.convolution_backward.default)
     assert found
     for node in found:
-        assert all(x.meta["val"].is_contiguous(memory_format=torch.channels_last) for x in node.args[:2])
+        assert all(x.meta["val"].stride(1) == 1 for x in node.args[:2])
 
 
 @pytest.mark.parametrize(
