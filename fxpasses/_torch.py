@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -24,6 +25,7 @@ from torch.amp.autocast_mode import _enter_autocast as enter_autocast  # noqa: F
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast  # noqa: F401
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormModule  # noqa: F401
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module  # noqa: F401
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: F401
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors  # noqa: F401
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -111,8 +113,29 @@ def aot_compile(module: Any, inputs: Sequence[Any], settings: dict[str, Any]) ->
     from torch._functorch import config
 
     # Eager's backward runs outside autocast. Traced inside it, an fp32 island's gradient could overflow.
-    with config.patch(backward_pass_autocast="off"):
+    with config.patch(backward_pass_autocast="off"), _resampling_kept_whole(inputs):
         return aot_autograd(**settings)(module, inputs)
+
+
+@contextmanager
+def _resampling_kept_whole(inputs: Sequence[Any]) -> Iterator[None]:
+    """torch traces interpolation as indexing, whose gradient ATen computes by sorting, many times slower than eager.
+
+    That form stays for inference, where it fuses, and for symbolic sizes, which the whole operators do not take.
+    """
+    kinds = ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d", "bicubic2d")
+    static = all(isinstance(x, torch.Tensor) and not getattr(x, "_has_symbolic_sizes_strides", False) for x in inputs)
+    hide = static and torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+    ops = [getattr(getattr(torch.ops.aten, f"upsample_{kind}"), name) for kind in kinds for name in ("default", "vec")]
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    hidden = [(op, key, op.py_kernels.pop(key)) for op in ops for key in keys if hide and key in op.py_kernels]
+    for op in ops:
+        op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for op, key, kernel in hidden:
+            op.py_impl(key)(kernel)
 
 
 def aot_metadata() -> Any:
@@ -178,3 +201,80 @@ def cuda_runtime() -> tuple[Any, Any, Any]:
     torch.cuda.init()
     allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
     return allocate, torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+
+preserve_versions = torch.autograd._unsafe_preserve_version_counter
+
+
+@contextmanager
+def private_dynamo() -> Iterator[None]:
+    """Inside, torch.compile starts afresh and compiles backward at once. Afterwards its caches are as they were."""
+    from unittest.mock import patch
+
+    from torch._dynamo import config, convert_frame, eval_frame, pgo
+    from torch._functorch import config as aot_config
+
+    def seen_code() -> dict[int, types.CodeType]:
+        return {id(code): code for ref in convert_frame.input_codes.seen if (code := ref())}
+
+    # The caches hang on code objects and cannot be pruned, so functions that have one get a copy of their code.
+    with convert_frame.compile_lock:
+        known = {key: code for key, code in seen_code().items() if eval_frame._debug_get_cache_entry_list(code)}
+        originals = {f: f.__code__ for f in gc.get_referrers(*known.values()) if isinstance(f, types.FunctionType)}
+        for function, code in originals.items():
+            function.__code__ = code.replace()
+    try:
+        with (
+            patch.object(pgo, "_CODE_STATE", None),  # the sizes seen so far, which decide what is dynamic
+            patch.object(convert_frame, "input_codes", type(convert_frame.input_codes)()),
+            patch.dict(eval_frame.cached_backends),
+            config.patch(suppress_errors=False),
+            aot_config.patch(force_non_lazy_backward_lowering=True),
+        ):
+            try:
+                yield
+            finally:
+                for code in [code for key, code in seen_code().items() if key not in known]:
+                    eval_frame.reset_code(code)
+    finally:
+        for function, code in originals.items():
+            function.__code__ = code
+
+
+def uncompiled(model: Any) -> Any:
+    """What was given to torch.compile, if this is its result."""
+    from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
+
+    return model._orig_mod if isinstance(model, OptimizedModule) else innermost_fn(model)
+
+
+def code_being_compiled() -> types.CodeType:
+    return TracingContext.get().traced_code[0]
+
+
+def backend_failure(error: Exception) -> BaseException | None:
+    """What a torch.compile backend raised, if that is the cause of this error."""
+    from torch._dynamo.exc import BackendCompilerFailed
+
+    return error.inner_exception if isinstance(error, BackendCompilerFailed) else None
+
+
+def output_roles(gm: torch.fx.GraphModule) -> list[tuple[str, int] | None]:
+    """For each output of a graph from AOTAutograd: the traced function's ("output", i), or ("gradient", input i)."""
+    from torch._functorch._aot_autograd.descriptors import GradAOTOutput, PlainAOTInput, PlainAOTOutput
+
+    def role(description: Any) -> tuple[str, int] | None:
+        if isinstance(description, GradAOTOutput) and isinstance(description.grad_of, PlainAOTInput):
+            return "gradient", description.grad_of.idx
+        return ("output", description.idx) if isinstance(description, PlainAOTOutput) else None
+
+    return list(map(role, gm.graph.output_node().meta["desc"]))
+
+
+def input_index(placeholder: torch.fx.Node) -> int:
+    """Which of the traced function's inputs a placeholder from AOTAutograd is, or -1."""
+    return getattr(placeholder.meta.get("desc"), "idx", -1)
+
+
+def running_backward_node() -> Any:
+    return torch._C._current_autograd_node()
