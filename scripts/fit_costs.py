@@ -39,7 +39,9 @@ class Measurements:
         return x.new_zeros(len(self.names)).scatter_reduce(0, self.region, x, reduce, include_self=False)[self.region]
 
     def fit(self, used: torch.Tensor) -> dict[str, dict[str, float]]:
-        logs = {g: torch.full([len(named)], -1.5, dtype=torch.float64).requires_grad_() for g, named in self.counts.items()}
+        logs = {
+            g: torch.full([len(named)], -1.5, dtype=torch.float64).requires_grad_() for g, named in self.counts.items()
+        }
 
         def weights() -> dict[str, dict[str, torch.Tensor]]:
             return {group: dict(zip(named, logs[group].exp(), strict=True)) for group, named in self.counts.items()}
@@ -54,7 +56,9 @@ class Measurements:
             optimiser.zero_grad()
             ((importance * error).sum() / importance.sum() + regret * (step > 300)).backward()
             optimiser.step()
-        return {group: {name: float(f"{w.item():.3g}") for name, w in named.items()} for group, named in weights().items()}
+        return {
+            group: {name: float(f"{w.item():.3g}") for name, w in named.items()} for group, named in weights().items()
+        }
 
     def regrets(self, weights: dict[str, dict[str, float]]) -> dict[str, float]:
         predicted = cost.combine(self.counts, weights)

@@ -1,6 +1,6 @@
 """Measure many plans for many regions, to fit the planner's cost model (fit_costs.py).
 
-    python scripts/tune.py list plans.gz [--seeds 1 2] [--only REGEX] [--best 16] [--others 8]    # compiles; needs no GPU
+    python scripts/tune.py list plans.gz [--seeds 1 2] [--only REGEX]    # compiles; needs no GPU
     python scripts/tune.py time plans.gz times.gz
 
 A time is that of one launch in a CUDA graph whose launches rotate through enough memory to overflow L2.
@@ -38,7 +38,7 @@ from fxpasses.cuda.plan import Plan
 from fxpasses.cuda.planner import candidates
 from fxpasses.cuda.sizes import Facts
 from fxpasses.cuda.source import Source, assemble, full_text
-from fxpasses.fusion import Kernel, Schedule
+from fxpasses.fusion import Schedule
 from fxpasses.fusion.ir import Region, span_of, val
 from fxpasses.options import Options
 from fxpasses.pipeline.compiler import Compiler
@@ -92,7 +92,11 @@ def all_workloads(seeds: list[int]) -> list[workloads.Workload]:
     stages = [workloads.batch_norm(workloads.bn_silu, (n, c, side, side), nhwc=True) for n, c, side in STAGES]
     stages += [workloads.batch_norm(workloads.bn_add_relu, shape, nhwc=True, activations=2) for shape in RESIDUALS]
     drawn = [workload for seed in seeds for workload in sweep.draw(seed, 24)]
-    return [*workloads.WORKLOADS, *(workloads.with_backward(stage, len(stage.fn.__code__.co_varnames) - 2) for stage in stages), *drawn]
+    return [
+        *workloads.WORKLOADS,
+        *(workloads.with_backward(stage, len(stage.fn.__code__.co_varnames) - 2) for stage in stages),
+        *drawn,
+    ]
 
 
 def list_trials(args: argparse.Namespace) -> Iterator[Trial]:
@@ -113,7 +117,12 @@ def list_trials(args: argparse.Namespace) -> Iterator[Trial]:
             others = fair[args.best :]
             picked = fair[: args.best] + rng.sample(others, min(args.others, len(others)))
             if region.held and workload.name.startswith("bn_"):
-                picked += [(0, x, d, replace(p, variant=v)) for _, x, d, p in fair[:2] for v in (1, 2, 4) if p.stash and (v == 2 or p.stash < p.items)]
+                picked += [
+                    (0, x, d, replace(p, variant=v))
+                    for _, x, d, p in fair[:2]
+                    for v in (1, 2, 4)
+                    if p.stash and (v == 2 or p.stash < p.items)
+                ]
             for _, layout, demand, plan in picked:
                 source = assemble([region], [emit(region, layout, demand, plan, Facts())])
                 cubin = nvrtc.cubin(full_text(source), H100.architecture)
@@ -169,7 +178,7 @@ def launch_us(source: Any, start: Any, pools: dict[Any, torch.Tensor]) -> float:
         graph.replay()
         event.record()
     events[-1].synchronize()
-    return min(a.elapsed_time(b) for a, b in zip(events[1:], events[2:], strict=False)) * 1e3 / launches
+    return min(a.elapsed_time(b) for a, b in itertools.pairwise(events[1:])) * 1e3 / launches
 
 
 def read(path: Path) -> list[Trial]:

@@ -114,7 +114,10 @@ class Results:
             self.lines.append(f"if (owner) {partials}[column * {parts} + part] = {state};")
             gathers[value] = _gather(self.threads, parts, f"{partials}[column * {parts} + i]")
             if tile.plan.team is Team.RELAY:
-                totals, total = tile.frame.scratch(state_type(value), state_bytes(value) * columns), tile.frame.name("s")
+                totals, total = (
+                    tile.frame.scratch(state_type(value), state_bytes(value) * columns),
+                    tile.frame.name("s"),
+                )
                 relays.append(f"const auto {total} = {_gather(32, parts, f'{partials}[mine * {parts} + i]')};")
                 relays.append(f"if (thread % 32 == 0) {totals}[mine] = {total};")
                 gathers[value] = f"{totals}[column]"

@@ -72,8 +72,7 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
     work = threads * plan.items * instructions
     partials = columns // demand.fold * plan.parts * demand.state / 1e4
     exposed = waves / (1 if plan.slots else min(crowd, waves))  # other blocks hide a wait, once they are out of step
-    batches = 1 if lands else ceil_div(plan.items, plan.unroll)
-    batches += ceil_div(plan.items, plan.unroll) * spilled * (len(demand.phases) - 1) * (not lands)
+    batches = 1 if lands else ceil_div(plan.items, plan.unroll) * (1 + spilled * (len(demand.phases) - 1))
     over = max(0, needed * plan.threads * max(plan.resident, 1) / limits.registers - 0.95)
     exchanged = demand.state * lanes * (not is_direct(demand, plan))
     return {

@@ -125,5 +125,7 @@ def _instructions(value: Value, lanes: frozenset[Axis], layout: Layout) -> float
     cost: float = OPERATORS[value.op].cost if value.op in OPERATORS else {"random": 18}.get(value.op, 1)
     if value.op == "load":
         vector = fastest_axis(value.attr) in lanes and lanes <= value.axes
-        cost = 4 if value.axes.isdisjoint(lanes) or value in layout.staged else value.dtype.itemsize / 4 if vector else 8
+        cost = (
+            4 if value.axes.isdisjoint(lanes) or value in layout.staged else value.dtype.itemsize / 4 if vector else 8
+        )
     return cost if value.axes & lanes else cost / 8

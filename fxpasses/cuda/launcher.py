@@ -71,7 +71,11 @@ class Launcher(dict[Any, Callable[..., None]]):
             return "".join(f"{n if isinstance(n, int) else python_expression(n.node.expr, symbols)}, " for n in values)
 
         def scalar(value: Value) -> str:
-            return f"{names[value.attr]}.item()" if isinstance(value.attr, Node) else python_expression(value.attr[0], symbols)
+            return (
+                f"{names[value.attr]}.item()"
+                if isinstance(value.attr, Node)
+                else python_expression(value.attr[0], symbols)
+            )
 
         lines = [f"def launch({', '.join([*(names[node] for node in kernel.inputs), *symbols.values()])}):"]
         for node in kernel.outputs:
@@ -99,7 +103,9 @@ class Launcher(dict[Any, Callable[..., None]]):
             source = generate(self.kernel, facts, self.device.limits)
             self.remember(facts, source, *self.device.load({source: self.kernel}))
         source, start = self._compiled[_key(facts)]
-        names: dict[Any, str] = {x: f"a{i}" for i, x in enumerate([*self._inputs, *self.kernel.outputs, *self._scalars])}
+        names: dict[Any, str] = {
+            x: f"a{i}" for i, x in enumerate([*self._inputs, *self.kernel.outputs, *self._scalars])
+        }
         args = [str(evaluate(p, bound)) if isinstance(p, Poly) else names[p] for p in source.parameters]
         formats = ["d" if isinstance(p, Value) and p.dtype.is_floating_point else "q" for p in source.parameters]
         lines = [f"def launch({', '.join(names.values())}):"]

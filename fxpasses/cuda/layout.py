@@ -42,7 +42,9 @@ def layouts(region: Region) -> Iterator[Layout]:
             yield from _split(region, frozenset(region.axes) - kept)
 
 
-def _layout(region: Region, kept: Axes, folded: Axes, looped: Axes, across: bool, staged: Iterable[Value] = ()) -> Layout:
+def _layout(
+    region: Region, kept: Axes, folded: Axes, looped: Axes, across: bool, staged: Iterable[Value] = ()
+) -> Layout:
     group = kept + folded if across else looped
     lead, length, run = lead_access(region.accesses).address, ONE, list(group[-1:])
     for axis in reversed(group):
@@ -75,7 +77,9 @@ def _costliest_broadcast(region: Region) -> frozenset[Axis] | None:
 def _transposed(region: Region) -> Layout | None:
     def crosses(load: Access) -> bool:
         plain = all(isinstance(variable, Axis) for variable in load.address.variables) and not load.mask
-        return plain and len(load.address.axes) == len(region.axes) and fastest_axis(load) not in (None, *region.axes[-1:])
+        return (
+            plain and len(load.address.axes) == len(region.axes) and fastest_axis(load) not in (None, *region.axes[-1:])
+        )
 
     crossing = [value for value in region.values if value.op == "load" and crosses(value.attr)]
     if not crossing:

@@ -107,9 +107,11 @@ class Loops:
             loop(size if self.held else 0, "items", landed, keeps, lands=bool(landed))
 
     def landing(self, loads: dict[Value, Access], places: Places, once: str) -> tuple[Places, list[str]]:
-        """The loads that are copied straight into the ring: each to its own slot, or to one that it will help to fill."""
+        """The loads that are copied straight into the ring: to their own slots, or to those of computed values."""
         scope = self.tile.item(lambda scope, value: None, once)
-        direct = {v: a for v, a in loads.items() if len(v.axes) == len(self.region.axes) and (v in self.stored or not v.args)}
+        direct = {
+            v: a for v, a in loads.items() if len(v.axes) == len(self.region.axes) and (v in self.stored or not v.args)
+        }
         copies = {value: copy for value, access in direct.items() if (copy := scope.fetch(access).copy)}
         if self.plan.variant & 2:
             copies = {}
@@ -127,7 +129,9 @@ class Loops:
             return value in ready or value in self.tile.layout.staged or value.axes.isdisjoint(self.tile.layout.looped)
 
         needed = reachable([*inputs_of(work), *keeps], lambda value: at_hand(value) or value in self.stored)
-        return {v: self.stored.get(v, v.attr) for v in needed if (v.op == "load" or v in self.stored) and not at_hand(v)}
+        return {
+            v: self.stored.get(v, v.attr) for v in needed if (v.op == "load" or v in self.stored) and not at_hand(v)
+        }
 
     def run(self, work: Work, batch: _Batch, lines: list[str]) -> None:
         tile, looped = self.tile, frozenset(self.tile.layout.looped)
@@ -136,7 +140,9 @@ class Loops:
             if value.axes.isdisjoint(looped):
                 return self.invariants.value(value)
             if value in batch.ready:
-                return scope.bind(f"{batch.ready[value]}.{'unpack()' if scope.lanes > 1 else 'get(0)'}", scope.lanes > 1)
+                return scope.bind(
+                    f"{batch.ready[value]}.{'unpack()' if scope.lanes > 1 else 'get(0)'}", scope.lanes > 1
+                )
             if value in self.staged:
                 return scope.define(value.dtype, self.staged[value], scope.lanes > 1)
             if value in self.fetched:

@@ -107,4 +107,5 @@ def shared_bytes(demand: Demand, plan: Plan) -> int:
         total += demand.column_state * results
     if plan.width > 1:
         total += demand.crosswise * plan.width * demand.rows
-    return total + 4 * (demand.state + demand.column_state + demand.crosswise + 4 * demand.staged + 4 * demand.held)  # padding
+    arrays = (demand.state + demand.column_state + demand.crosswise) // 4 + demand.staged + demand.held
+    return total + 16 * arrays  # each is padded to a multiple of 16 bytes

@@ -65,7 +65,9 @@ def _vectors(demand: Demand) -> list[int]:
     whole = min(full, demand.factor)
     ragged = [full] if not demand.across and not demand.crosswise and demand.run >= 2 * full else []
     # A single lane is the last resort: it fits any segment.
-    return list(dict.fromkeys([*ragged, whole, max(whole // 2, 1), *([1] if demand.segment * demand.fold > 32 else [])]))
+    return list(
+        dict.fromkeys([*ragged, whole, max(whole // 2, 1), *([1] if demand.segment * demand.fold > 32 else [])])
+    )
 
 
 def _blocks(demand: Demand, vector: int) -> Iterator[tuple[int, int]]:
@@ -98,9 +100,9 @@ def _pointwise_plans(demand: Demand, block: Plan, limits: Limits) -> Iterator[Pl
     for items in (1, 2, 4, 8, 16):
         items = ceil_div(rows, ceil_div(rows, items))
         unroll = items if demand.staged else _unroll(demand, block.vector, items)
-        if items == 1 or unroll * block.vector * demand.phases[0].fetched <= MAX_REGISTER_BYTES:
-            if not demand.staged or items * block.height % block.vector == 0 or items == rows:
-                yield replace(block, items=items, unroll=unroll, parts=ceil_div(rows, items))
+        fits = items == 1 or unroll * block.vector * demand.phases[0].fetched <= MAX_REGISTER_BYTES
+        if fits and (not demand.staged or items * block.height % block.vector == 0 or items == rows):
+            yield replace(block, items=items, unroll=unroll, parts=ceil_div(rows, items))
 
 
 def _unroll(demand: Demand, vector: int, items: int) -> int:

@@ -93,7 +93,11 @@ class _Writer:
         for number, step in enumerate(steps):
             results = step.outputs if isinstance(step, Kernel) else [step.node]
             last_use.update(dict.fromkeys([*results, *self.schedule.reads(step)], number))
-        for node in (*map(self.roles.base, output.all_input_nodes), *self.names.keys() - set(inputs), *self.roles.numbers):
+        for node in (
+            *map(self.roles.base, output.all_input_nodes),
+            *self.names.keys() - set(inputs),
+            *self.roles.numbers,
+        ):
             last_use.pop(node, None)
         dead: dict[int, list[Node]] = {}
         for node, number in last_use.items():

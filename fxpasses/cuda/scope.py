@@ -129,9 +129,10 @@ class Scope:
             case "random":
                 return self.random(self.value(value.args[0]), attr[0], self.index(attr[1]))
             case "checked":
-                index, (used, varies) = self.value(value.args[0]), self.condition(attr[1], self.value(value.args[0]).varies)
-                call = f"checked_index({index}, {frame.text(frame.size(attr[0]))}, {used or 'true'})"
-                return self.define(value.dtype, call, varies or index.varies)
+                position = self.value(value.args[0])
+                used, varies = self.condition(attr[1], lane_exists=position.varies)
+                call = f"checked_index({position}, {frame.text(frame.size(attr[0]))}, {used or 'true'})"
+                return self.define(value.dtype, call, varies or position.varies)
         return self.arithmetic(value, [self.value(arg) for arg in value.args])
 
     def arithmetic(self, value: Value, args: list[Operand]) -> Operand:
@@ -146,7 +147,9 @@ class Scope:
         operator = OPERATORS[value.op]
         if operator.packed and is_narrow(dtype):
             vectors = ", ".join(self.vector(x) if varies else f"spread<1>({self.value(x)})" for x in value.args)
-            return self.bind(f"packed<Pair<{c_type(dtype)}>::{operator.packed}>({vectors}){'[0]' * (not varies)}", varies)
+            return self.bind(
+                f"packed<Pair<{c_type(dtype)}>::{operator.packed}>({vectors}){'[0]' * (not varies)}", varies
+            )
         template = operator.cuda if dtype.is_floating_point else operator.integer or operator.cuda
         return self.define(value.dtype, template.format(*args, f="f" * (dtype == torch.float32)), varies)
 
@@ -154,7 +157,9 @@ class Scope:
         first = self.first_lane(position)
         if first is not None and self.lanes % 4 == 0 and first.multiple_of(4):
             return self.bind(f"uniform_vector<{self.lanes}>({seed}, {stream}, {self.frame.text(first)})", True)
-        return self.define(torch.float32, f"uniform({seed}, {stream}, {self.frame.text(position)})", self.varies(position))
+        return self.define(
+            torch.float32, f"uniform({seed}, {stream}, {self.frame.text(position)})", self.varies(position)
+        )
 
     def first_lane(self, index: Poly) -> Poly | None:
         """Lane 0's value, if the others follow it one by one."""
@@ -206,5 +211,7 @@ class Scope:
             if (aligned := math.gcd(modulus, rest)) > 1 or word == 1:
                 at = f"{pointer} + {self.frame.text(first)}"
                 whole = [f"store_vector<{aligned}>({at}, {self.vector(value)}, {self.once});"]
-                lines = block(f"if (last - first == {self.lanes})", whole) + block("else", lines) if self.ragged else whole
+                lines = (
+                    block(f"if (last - first == {self.lanes})", whole) + block("else", lines) if self.ragged else whole
+                )
         self.lines += guarded(conditions, lines)

@@ -57,7 +57,9 @@ class Compiled:
 
 def observe(fn, inputs, device, wide=False):
     """The outputs, the gradients and the inputs afterwards."""
-    copies = [x.detach().to(device, torch.float64 if wide and x.is_floating_point() else x.dtype, copy=True) for x in inputs]
+    copies = [
+        x.detach().to(device, torch.float64 if wide and x.is_floating_point() else x.dtype, copy=True) for x in inputs
+    ]
     copies = [copy.requires_grad_(x.requires_grad) for copy, x in zip(copies, inputs, strict=True)]
     outputs = tree_leaves(fn(*copies))
     seen = {f"output {i}": out for i, out in enumerate(outputs)}

@@ -17,7 +17,11 @@ from tests.kernels.support import GPU, Compiled
 
 
 def kind(demand, plan):
-    holding = "registers" if plan.in_registers else ("reread", "partly", "shared")[(plan.stash > 0) + (plan.stash == plan.items)]
+    holding = (
+        "registers"
+        if plan.in_registers
+        else ("reread", "partly", "shared")[(plan.stash > 0) + (plan.stash == plan.items)]
+    )
     shape = "direct" if is_direct(demand, plan) else "columns" if demand.across else "rows"
     rounds = 0 < plan.slots < tiles(demand, plan)
     return plan.team, holding, shape, demand.fold > 1, is_ragged(demand, plan.vector), rounds
