@@ -144,6 +144,13 @@ def _power(site: Site, base: Node, exponent: Any) -> Value:
     return _table_row("pow", site, base, exponent)
 
 
+@lowers(aten.round.decimals)
+def _round(site: Site, source: Node, decimals: int) -> Value:
+    b, (x, scale) = site.build, _operands(site, (source, 10.0 ** abs(decimals)))
+    there, back = ("mul", "div") if decimals >= 0 else ("div", "mul")
+    return b.apply(back, b.apply("round", b.apply(there, x, scale)), scale)
+
+
 def _logical(name: str, site: Site, *args: Node) -> Value:
     return site.build.apply(name, *(site.operand(arg, torch.bool) for arg in args))
 
@@ -185,6 +192,8 @@ for _name, _number in (("zeros", 0), ("ones", 1)):
     _lower = partial(lambda number, site, *_: site.operand(number), _number)
     lowers(getattr(aten, _name).default)(_lower)
     lowers(getattr(aten, f"{_name}_like").default, getattr(aten, f"new_{_name}").default, ignores=0)(_lower)
+lowers(aten.zero.default, ignores=0)(lambda site, _: site.operand(0))
+lowers(aten._efficientzerotensor.default)(lambda site, *_: site.operand(0))  # ATen's has no memory for a kernel to read
 
 
 @lowers(aten.arange.start_step)

@@ -100,6 +100,14 @@ def _select(site: Site, x: Node, dim: int, at: Any) -> Value:
     return site.read(x, inserted(site.index, dim, position(at, shape_of(x)[dim])))
 
 
+@lowers(aten.diagonal.default, kind=Kind.VIEW)
+def _diagonal(site: Site, x: Node, offset: int, first: int, second: int) -> Value:
+    *others, along = site.index
+    rank, rest = val(x).ndim, iter(others)
+    crossed = {first % rank: along + max(-offset, 0), second % rank: along + max(offset, 0)}
+    return site.read(x, [crossed[d] if d in crossed else next(rest) for d in range(rank)])
+
+
 @lowers(aten.unbind.int, kind=Kind.VIEW)
 def _unbind(site: Site, x: Node, dim: int) -> Value:
     return _select(site, x, dim, site.result)
