@@ -40,7 +40,8 @@ def _stamp(gm: GraphModule, ambient: bool) -> None:
         if node.op == "get_attr":
             body = getattr(gm, node.target, None)
             if isinstance(body, GraphModule):
-                _stamp(body, autocast[-1])
+                switches = [user for user in node.users if call_name(user.target) == "wrap_with_autocast"]
+                _stamp(body, bool(switches[0].args[2]) if switches else autocast[-1])
         if not node.op.startswith("call"):
             continue
         name = call_name(node.target)

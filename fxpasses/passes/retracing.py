@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -63,6 +63,9 @@ class _Tracer(Interpreter):
 
     def fetch_args_kwargs_from_env(self, node: Node) -> Any:
         args, kwargs = super().fetch_args_kwargs_from_env(node)
+        if call_name(node.target) in ("wrap_with_autocast", "wrap_with_set_grad_enabled"):
+            # Called as a module, the body's operators would all take this node's origin and source line.
+            args = tuple(partial(_interpret, x) if isinstance(x, GraphModule) else x for x in args)
         wrapped = call_name(node.target) == "wrap_with_set_grad_enabled" and not args[0]
         if node.op != "output" and (wrapped or (self.differentiable and not torch.is_grad_enabled())):
             return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
@@ -84,6 +87,10 @@ class _Tracer(Interpreter):
         for old, new in zip(running, batch, strict=True):
             old.add_((new - old) / count)
         return y
+
+
+def _interpret(body: GraphModule, *inputs: Any) -> Any:
+    return _Tracer(body, inputs).run(enable_io_processing=False)
 
 
 def retrace(gm: GraphModule, inputs: Sequence[Any]) -> GraphModule:
