@@ -1,5 +1,6 @@
 """FX passes and fused CUDA kernels for mixed-precision PyTorch."""
 
+from fxpasses.audit import audit
 from fxpasses.backend import aot_compiler, aot_options, backend
 from fxpasses.errors import FxPassesError, GraphError, OptionError, OutputDtypeError
 from fxpasses.passes import CancelCasts, EnforceOutputDtypes, PromoteBatchNorm, PromoteHalfOps, optimize
@@ -16,6 +17,7 @@ __all__ = [
     "PromoteHalfOps",
     "aot_compiler",
     "aot_options",
+    "audit",
     "backend",
     "fuse",
     "optimize",

@@ -213,6 +213,7 @@ def private_dynamo() -> Iterator[None]:
 
     from torch._dynamo import config, convert_frame, eval_frame, pgo
     from torch._functorch import config as aot_config
+    from torch._subclasses import fake_tensor
 
     def seen_code() -> dict[int, types.CodeType]:
         return {id(code): code for ref in convert_frame.input_codes.seen if (code := ref())}
@@ -228,6 +229,7 @@ def private_dynamo() -> Iterator[None]:
             patch.object(pgo, "_CODE_STATE", None),  # the sizes seen so far, which decide what is dynamic
             patch.object(convert_frame, "input_codes", type(convert_frame.input_codes)()),
             patch.dict(eval_frame.cached_backends),
+            patch.object(fake_tensor.log, "disabled", True),  # it logs a traceback for an error that it also raises
             config.patch(suppress_errors=False),
             aot_config.patch(force_non_lazy_backward_lowering=True),
         ):

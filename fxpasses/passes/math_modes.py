@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
-from torch.fx import GraphModule, Node
+from torch.fx import Node
+from torch.nn import Module
 
 from fxpasses.errors import OptionError
 from fxpasses.passes.origins import graph_modules
@@ -24,11 +25,18 @@ def _qualified_name(path: str) -> str:
     return ".".join(quoted or bare for quoted, bare in parts if bare not in ("_modules", "_orig_mod"))
 
 
+def _module_stack(node: Node) -> dict[str, tuple[str, type]]:
+    return node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+
+
+def innermost_module(node: Node) -> str:
+    return next((_qualified_name(path) for path, _ in reversed(_module_stack(node).values())), "")
+
+
 def _enclosing_modules(node: Node) -> list[str]:
     """The names of the submodules around a node, innermost first."""
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     names = []
-    for path, _ in reversed(stack.values()):
+    for path, _ in reversed(_module_stack(node).values()):
         name = _qualified_name(path)
         while name:  # containers such as ModuleList are never called, so they are not on the stack
             names.append(name)
@@ -42,7 +50,7 @@ def math_mode(math: Math, node: Node) -> str:
     return next((math[name] for name in _enclosing_modules(node) if name in math), math.get("", "fp32"))
 
 
-def check_submodule_names(math: Math, gm: GraphModule) -> None:
+def check_submodule_names(math: Math, gm: Module) -> None:
     if isinstance(math, str):
         return
     known = {name for module in graph_modules(gm) for node in module.graph.nodes for name in _enclosing_modules(node)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +12,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxpasses.passes.dtypes import holds
+from fxpasses.passes.math_modes import innermost_module
 from fxpasses.passes.origins import Origin, origin_of
 from fxpasses.passes.rounding import Rounding
 from fxpasses.passes.values import dtype_of
 
 _KEY = "fxpasses_records"
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FRAME = re.compile(r'File "([^"]*)", line (\d+), in [^\n]*(?:\n +(?!File ")([^\n]*))?')
 
 
@@ -26,20 +29,21 @@ class Site:
     node: str
     backward: bool
     stack_trace: str = field(repr=False)
+    module: str = ""  # as named_modules() names it
 
     @classmethod
     def of(cls, node: Node) -> Site:
         backward = node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
-        return cls(node.name, backward, node.meta.get("stack_trace") or "")
+        return cls(node.name, backward, node.meta.get("stack_trace") or "", innermost_module(node))
 
     def _frame(self) -> tuple[str, str, str] | None:
-        frames = _FRAME.findall(self.stack_trace)
+        frames = [frame for frame in _FRAME.findall(self.stack_trace) if not frame[0].startswith(_PACKAGE)]
         outside_torch = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
         return (outside_torch or frames or [None])[-1]
 
     @property
     def location(self) -> str:
-        """The innermost "file:line" outside torch, or "" if the tracer recorded none."""
+        """The innermost "file:line" outside torch and fxpasses, or "" if the tracer recorded none."""
         frame = self._frame()
         return f"{frame[0]}:{frame[1]}" if frame else ""
 
