@@ -28,7 +28,7 @@ class Builder:
         if key not in self._values:
             polys = polys_of(attr)
             args += tuple(leaf.value for poly in polys for leaf in poly.leaves if isinstance(leaf, Indirect))
-            axes = frozenset().union(*(x.axes for x in (*args, *polys)))
+            axes = frozenset().union(*[arg.axes for arg in args], *[poly.axes for poly in polys])
             stage = max((arg.stage for arg in args), default=0)
             if op == "reduce":
                 axes, stage = axes - attr.axes, stage + 1

@@ -167,7 +167,9 @@ class Group:
             fits = 0 < (extent_of(reduced).constant or 0) * len(crosswise) <= MAX_CROSSWISE
             return None if segment or self.axes[-1] not in reduced or not fits else segment
         fastest_kept = [axis for axis in self.axes if axis in kept][len(kept) - len(segment) :]
-        return segment if segment == set(fastest_kept) and 0 < (extent_of(segment).constant or 0) <= MAX_SEGMENT else None
+        return (
+            segment if segment == set(fastest_kept) and 0 < (extent_of(segment).constant or 0) <= MAX_SEGMENT else None
+        )
 
     def substitute(self, axes: Substitution) -> Group:
         return Group(tuple(member.substitute(axes) for member in self.members))

@@ -78,7 +78,7 @@ class Seeds:
 
     def of(self, device: torch.device) -> Node:
         if device not in self.nodes:
-            limits = (-(2**63), 2**63 - 1, [])
+            limits: Any = (-(2**63), 2**63 - 1, [])
             node = Graph().call_function(torch.ops.aten.randint.low, limits, {"dtype": torch.int64, "device": device})
             node.meta["val"] = torch.empty((), dtype=torch.int64, device="meta")
             self.nodes[device] = node

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def correct_metadata(graph: Graph, *, distrust: bool = False) -> bool:
                 value = build.inference.like(value, old.dtype)  # inference runs outside the graph's autocast regions
         if (call := batch_norm_call(node)) is not None:
             value = eager_results(call, value, build.inference)
-        elif kind_of(node) is Kind.POINTWISE and _reads_expanded_half(node):
+        elif kind_of(node) is Kind.POINTWISE and has_expanded_half(map(tensor_of, node.all_input_nodes)):
             value = _with_eager_strides(build, node, value)
         if value is not old and (old is None or signature(value) != signature(old)):
             node.meta["val"] = value
@@ -57,8 +58,9 @@ def correct_metadata(graph: Graph, *, distrust: bool = False) -> bool:
     return len(graph.nodes) != size
 
 
-def _reads_expanded_half(node: Node) -> bool:
-    tensors = [tensor for tensor in map(tensor_of, node.all_input_nodes) if tensor is not None and tensor.dim()]
+def has_expanded_half(operands: Iterable[Any]) -> bool:
+    """Whether fake tensors may give a pointwise operator on these the wrong strides."""
+    tensors = [operand for operand in operands if isinstance(operand, torch.Tensor) and operand.dim()]
     if len(tensors) < 2 or tensors[0].dtype not in HALF_TYPES or any(t.dtype != tensors[0].dtype for t in tensors):
         return False
     return any(size_hint(stride) == 0 for tensor in tensors for stride in tensor.stride())

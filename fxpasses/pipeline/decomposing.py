@@ -14,6 +14,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from fxpasses import fusion
 from fxpasses._torch import pytree, shape_inference
+from fxpasses.fusion.expanded import BROADCASTING, without_expansion
 from fxpasses.passes.values import dim_order, same_layout
 from fxpasses.rewrites.nodes import is_dense, tensors, value
 
@@ -28,11 +29,13 @@ def _laid_out_as(result: Any, expected: Any) -> Any:
     return packed.permute([order.index(dim) for dim in range(len(order))])
 
 
-def _apply(op: Any, decomposition: Callable[..., Any], device_type: str, /, *args: Any, **kwargs: Any) -> Any:
+def _apply(op: Any, decomposition: Callable[..., Any] | None, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
     devices = [kwargs["device"]] if kwargs.get("device") else []
     devices += [leaf.device for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
     if not any(torch.device(device).type == device_type for device in devices):
         return NotImplemented
+    if (results := without_expansion(op, *args, **kwargs)) is not NotImplemented or decomposition is None:
+        return results
     results = decomposition(*args, **kwargs)
     if results is NotImplemented or any(r.alias_info for r in op._schema.returns):
         return results
@@ -45,13 +48,14 @@ def _apply(op: Any, decomposition: Callable[..., Any], device_type: str, /, *arg
 
 @functools.cache
 def decompositions_for(device_type: str) -> dict[Any, Callable[..., Any]]:
-    return {op: functools.partial(_apply, op, rule, device_type) for op, rule in fusion.DECOMPOSITIONS.items()}
+    rules = dict.fromkeys(BROADCASTING) | fusion.DECOMPOSITIONS
+    return {op: functools.partial(_apply, op, rule, device_type) for op, rule in rules.items()}
 
 
 def decompose(gm: GraphModule, device_type: str) -> GraphModule:
     """For a graph that someone else's pipeline traced without our table."""
     table = decompositions_for(device_type)
-    if not any(node.target in table for node in gm.graph.nodes):
+    if not any(node.target in fusion.DECOMPOSITIONS for node in gm.graph.nodes):
         return gm
     inputs = gm.graph.find_nodes(op="placeholder")
     mode = next(tensor.fake_mode for node in gm.graph.nodes for tensor in tensors(node))  # type: ignore[attr-defined]

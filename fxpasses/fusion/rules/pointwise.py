@@ -21,7 +21,9 @@ _OVERLOADS = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "
 
 def _overloads(*names: str) -> list[Any]:
     packets = [getattr(aten, name) for name in names]
-    return [getattr(packet, overload) for packet in packets for overload in packet.overloads() if overload in _OVERLOADS]
+    return [
+        getattr(packet, overload) for packet in packets for overload in packet.overloads() if overload in _OVERLOADS
+    ]
 
 
 def _is_tensor(arg: Any) -> bool:
@@ -219,10 +221,7 @@ def _dropout(site: Site, x: Node, p: float, train: bool | None) -> Value:
     b, p = site.build, 0.0 if train is False else p
     # Reading the mask's own node, where there is one, puts both results in one region.
     mask = next((user for user in call_of(site.node).users if user.args[1] == 1), None)
-    if mask is None or site.result == 1:
-        keep = b.apply("ge", site.uniform(), p)
-    else:
-        keep = site.read(mask, site.index)
+    keep = b.apply("ge", site.uniform(), p) if mask is None or site.result == 1 else site.read(mask, site.index)
     if site.result == 1:
         return keep
     value, scale = _operands(site, (x, 1 / (1 - p) if p < 1 else 0.0))

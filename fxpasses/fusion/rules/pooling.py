@@ -133,7 +133,9 @@ lowers(
 )(lambda site, grad, x, *rest: _max_pool_backward(site, grad, *rest))
 
 
-def _divisor(site: Site, window: Window, output: Index, x: Node, ceil_mode: bool, with_padding: bool, fixed: Any) -> Any:
+def _divisor(
+    site: Site, window: Window, output: Index, x: Node, ceil_mode: bool, with_padding: bool, fixed: Any
+) -> Any:
     b = site.build
     if fixed is not None or not (ceil_mode or (any(window.padding) and not with_padding)):
         return b.const(fixed or window.kernel[0] * window.kernel[1], _wide(x))
@@ -155,7 +157,9 @@ def _average_pool(site: Site, x: Node, kernel: Any, stride: Any, padding: Any, *
     return b.apply("div", total, _divisor(site, window, site.index, x, *counting))
 
 
-@lowers(aten.avg_pool2d_backward.default, rereads=True, ignores=1, refuse=lambda node, grad, x, kernel, *_: _unusual(kernel))
+@lowers(
+    aten.avg_pool2d_backward.default, rereads=True, ignores=1, refuse=lambda node, grad, x, kernel, *_: _unusual(kernel)
+)
 def _average_pool_backward(
     site: Site, grad: Node, x: Node, kernel: Any, stride: Any, padding: Any, *counting: Any
 ) -> Value:
