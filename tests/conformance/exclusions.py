@@ -1,0 +1,22 @@
+"""The entries of torch's databases that cannot be compared with eager, and why."""
+
+_OPERATORS = {
+    "its result is uninitialised memory": "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
+    "its result is random; tests/kernels/test_dropout.py covers dropout": """
+        nn.functional.dropout nn.functional.dropout2d nn.functional.dropout3d native_dropout nn.functional.rrelu
+        nn.functional.alpha_dropout nn.functional.feature_alpha_dropout nn.functional.multi_head_attention_forward
+        nn.functional.scaled_dot_product_attention""",
+    "its result is sparse": "to_sparse sparse.mm sparse.sampled_addmm",
+    "its result is complex": "chalf cfloat cdouble view_as_complex complex polar",
+    "it compiles CUDA of its own": """jiterator_unary jiterator_binary jiterator_4inputs_with_extra_args
+        jiterator_binary_return_by_ref jiterator_2inputs_2outputs""",
+    "it resizes its input": "resize_ resize_as_",
+}
+_MODULES = {
+    "it has no parameters until it has run, and then it is the plain convolution": """nn.LazyConv1d nn.LazyConv2d
+        nn.LazyConv3d nn.LazyConvTranspose1d nn.LazyConvTranspose2d nn.LazyConvTranspose3d""",
+    "torch.compile does not trace recurrent layers": "nn.RNN nn.GRU nn.LSTM",
+}
+OPERATORS, MODULES = (
+    {name: reason for reason, names in table.items() for name in names.split()} for table in (_OPERATORS, _MODULES)
+)

@@ -1,0 +1,153 @@
+"""NVRTC, its disk cache, and how many kernels a program takes. NVRTC needs no GPU."""
+
+import multiprocessing
+import re
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fxpasses.cuda import nvrtc, source
+from fxpasses.cuda.limits import A100, H100
+from fxpasses.cuda.reproducer import compile_failure
+from fxpasses.errors import FxPassesError
+from fxpasses.fusion.groups import MAX_TENSORS
+from fxpasses.fusion.operators import OPERATORS
+from tests.conformance.judge import assert_like_eager, without_dynamo
+from tests.kernels.programs import CORE, randn
+from tests.kernels.support import GPU, Compiled
+
+TEXT = 'extern "C" __global__ void one(int* x) { *x = 1; }'
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FXPASSES_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    texts, original = [], nvrtc._compile
+    monkeypatch.setattr(nvrtc, "_compile", lambda text, options: texts.append(text) or original(text, options))
+    return texts
+
+
+def kernels_of(fn, inputs):
+    compiled = Compiled(fn, "evaluator")
+    compiled.check(inputs)
+    return [kernel for schedule in compiled.schedules for kernel in schedule.kernels]
+
+
+def assert_compiles(kernels):
+    assert kernels
+    for kernel in kernels:
+        for limits in (A100, H100):
+            generated = source.generate(kernel, source.example_facts(kernel), limits)
+            assert nvrtc.cubin(source.full_text(generated), limits.architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("program", CORE[::4], ids=lambda program: program.name)
+def test_generated_source_compiles_for_sm_80_and_sm_90(program):
+    torch.manual_seed(0)
+    assert_compiles(kernels_of(program.fn, program.inputs()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.uint8])
+def test_every_operator_of_the_table_compiles(dtype):
+    def call(operator, x):
+        return operator.evaluate(*[x] * len(set(re.findall(r"{\d}", operator.cuda))))
+
+    def applies(operator):
+        try:
+            return call(operator, torch.ones(1, dtype=dtype)) is not None
+        except (RuntimeError, NotImplementedError):
+            return False
+
+    operators = [operator for name, operator in OPERATORS.items() if name != "where" and applies(operator)]
+    graphs = []
+    without_dynamo(lambda x: [call(each, x) for each in operators], "evaluator", graphs)(torch.ones(3, dtype=dtype))
+    assert graphs[0].program.schedule.calls == []
+    assert_compiles(graphs[0].program.schedule.kernels)
+
+
+def test_the_cache_serves_a_second_compile_for_the_same_card(cache, compiles):
+    assert nvrtc.cubin(TEXT, 90) == nvrtc.cubin(TEXT, 90) != nvrtc.cubin(TEXT, 80)
+    assert len(compiles) == len(list(cache.iterdir())) == 2
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:99] + b"?" + b[100:]])
+def test_a_damaged_entry_is_compiled_again_and_replaced(cache, compiles, damage):
+    binary = nvrtc.cubin(TEXT, 90)
+    (entry,) = cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert nvrtc.cubin(TEXT, 90) == nvrtc.cubin(TEXT, 90) == binary
+    assert len(compiles) == 2
+
+
+@pytest.mark.parametrize("obstacle", [lambda path: path.mkdir(mode=0o555), Path.touch], ids=["read-only", "a file"])
+def test_a_cache_that_cannot_be_written_only_costs_time(cache, obstacle):
+    obstacle(cache)
+    assert nvrtc.cubin(TEXT, 90).startswith(b"\x7fELF")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_processes_share_one_cache(cache, compiles):
+    with multiprocessing.get_context("fork").Pool(4) as pool:
+        binaries = pool.starmap_async(nvrtc.cubin, [(TEXT, 90)] * 8).get(timeout=120)
+    assert set(binaries) == {nvrtc.cubin(TEXT, 90)}
+    assert compiles == [] and len(list(cache.iterdir())) == 1
+
+
+def assert_reproduces(error):
+    path = re.search(r"the region that computes \w+ did not compile; (\S+) reproduces it", str(error))[1]
+    assert "no_such_function" in str(error)
+    with pytest.raises(SystemExit, match="no_such_function"):
+        runpy.run_path(path, run_name="__main__")
+
+
+def test_a_compile_failure_names_the_region_and_saves_its_reproducer():
+    (kernel,) = kernels_of(torch.sin, [randn(8)])
+    good = source.generate(kernel, source.example_facts(kernel), H100)
+    broken = replace(good, code=good.code.replace("sinf", "no_such_function"))
+    with pytest.raises(nvrtc.CompileError) as log:
+        nvrtc.cubin(source.full_text(broken), 90)
+    assert_reproduces(compile_failure(kernel, broken, str(log.value)))
+
+
+@pytest.mark.gpu
+def test_a_compile_failure_reaches_the_caller(monkeypatch):
+    monkeypatch.setitem(OPERATORS, "sin", replace(OPERATORS["sin"], cuda="no_such_function({0})"))
+    with pytest.raises(Exception, match=FxPassesError.__name__) as caught:
+        Compiled(lambda x: x.sin(), "gpu")(randn(8))
+    assert_reproduces(caught.value)
+
+
+@pytest.mark.parametrize("target", ["evaluator", GPU])
+def test_a_very_large_region_is_split(target):
+    def fn(*terms):
+        x = sum(terms)
+        for _ in range(120):
+            x = x.sin() * 0.9 + 0.1
+        for _ in range(12):
+            x = x + x.softmax(-1)
+        return x
+
+    compiled = Compiled(fn, target)
+    compiled.check([randn(4, 16, dtype=torch.float32) for _ in range(100)])
+    compiled.assert_all_fused()
+    regions = compiled.schedules[0].regions
+    assert 2 < len(regions) < 16 and max(len(region.tensors) for region in regions) <= MAX_TENSORS
+
+
+@pytest.mark.parametrize("target", ["emulator", GPU])
+def test_fifty_sizes_compile_a_handful_of_kernels(target):
+    compiled = Compiled(lambda x: F.layer_norm(x, (64,)).relu(), target, dynamic=None)
+    for rows in range(70, 120):
+        assert_like_eager(compiled, randn(rows, 64))
+    launchers = [launcher for graph in compiled.graphs for launcher in graph.program.launchers]
+    assert len(compiled.graphs) == 2
+    assert len({source.code for launcher in launchers for source, _ in launcher._compiled.values()}) <= 6
