@@ -62,7 +62,10 @@ template <int BYTES, bool EVICT_FIRST> FXP_DEVICE void copy_async(void* shared, 
   } else if constexpr (EVICT_FIRST) {
     unsigned long long policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "l"(policy) : "memory");
+    // With a policy, ptxas 13.0 makes an illegal instruction of an address that is a sum with a uniform register.
+    // The minimum changes nothing, but ends the sum.
+    asm volatile("{ .reg .u32 to; min.u32 to, %0, 0xfffffff0; cp.async.cg.shared.global.L2::cache_hint [to], [%1], 16, %2; }"
+                 ::"r"(to), "l"(global), "l"(policy) : "memory");
   } else {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
   }
