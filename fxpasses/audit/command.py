@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import logging
 import operator
 import sys
 import zipfile
@@ -108,12 +109,21 @@ def _load(spec: str) -> tuple[Any, Any, Any]:
 
 def _load_file(path: str) -> torch.export.ExportedProgram:
     fix = "give a file from torch.export.save, or MODULE:FUNCTION"
+    logged: list[Any] = []  # torch logs the real cause with its traceback, and raises an error that points at the log
+
+    def hold_back(record: logging.LogRecord) -> bool:
+        logged.extend(record.exc_info[1:2] if record.exc_info else ())
+        return not record.exc_info
+
+    logging.getLogger("torch.export").addFilter(hold_back)
     try:
-        with zipfile.ZipFile(path) as archive:  # torch would log a traceback for each of these faults
+        with zipfile.ZipFile(path) as archive:
             if not any(name.endswith("archive_format") for name in archive.namelist()):
                 raise ValueError("it holds no exported program")
         with open(path, "rb") as file:
             return torch.export.load(file)
     except Exception as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
+        cause = getattr(error, "strerror", None) or first_line([*logged, error][0])
         raise GraphError(f"cannot read {path!r} ({cause}); {fix}") from error
+    finally:
+        logging.getLogger("torch.export").removeFilter(hold_back)

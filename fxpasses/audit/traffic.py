@@ -60,7 +60,10 @@ class UnfusedTraffic:
 
     def label(self, node: Node) -> str:
         """The operator as the model called it, not the arithmetic that it became."""
-        return self._qualifier(node) + operator_label(node.meta.get("original_aten", node.target))
+        name = operator_label(node.meta.get("original_aten", node.target))
+        if name.startswith("convolution") and operator_label(node.target) == "clone":
+            return "layout copy"
+        return self._qualifier(node) + name
 
     def _qualifier(self, node: Node) -> str:
         """Empty unless it is work that eager does not do apart, such as a convolution's bias or change of layout."""

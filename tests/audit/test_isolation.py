@@ -23,8 +23,8 @@ class Restless(nn.Module):
         y = nn.functional.dropout(self.norm(x.mul_(2).clone()))
         torch._dynamo.graph_break()
         self.seen.append(y)
-        self.last = y
-        return y * random.random()
+        self.last = random.random()
+        return y.sin()
 
 
 @pytest.mark.parametrize("run", [False, True])
