@@ -25,15 +25,15 @@ class Builder:
 
     def make(self, op: str, dtype: torch.dtype, args: tuple[Value, ...] = (), attr: Any = None) -> Value:
         key = (op, dtype, args, repr(attr) if op == "const" else attr)  # repr tells -0.0 from 0.0
-        if key not in self._values:
-            polys = polys_of(attr)
-            args += tuple(leaf.value for poly in polys for leaf in poly.leaves if isinstance(leaf, Indirect))
+        if (value := self._values.get(key)) is None:
+            if polys := polys_of(attr):
+                args += tuple(leaf.value for poly in polys for leaf in poly.leaves if isinstance(leaf, Indirect))
             axes = frozenset().union(*[arg.axes for arg in args], *[poly.axes for poly in polys])
             stage = max((arg.stage for arg in args), default=0)
             if op == "reduce":
                 axes, stage = axes - attr.axes, stage + 1
-            self._values[key] = Value(op, dtype, args, attr, axes, stage)
-        return self._values[key]
+            value = self._values[key] = Value(op, dtype, args, attr, axes, stage)
+        return value
 
     def const(self, number: Number, dtype: torch.dtype) -> Value:
         if is_narrow(dtype):

@@ -61,14 +61,15 @@ class Poly:
         total: dict[Term, int] = {}
         for term, factor in terms:
             total[term] = total.get(term, 0) + factor
-        self.terms = {term: factor for term, factor in total.items() if factor}
+        self.terms = total = {t: factor for t, factor in total.items() if factor} if 0 in total.values() else total
+        self.constant = total.get(_CONSTANT) if len(total) == 1 else None if total else 0
 
     @staticmethod
     def of(x: Poly | Variable | Symbol | int) -> Poly:
         if isinstance(x, Poly):
             return x
         if isinstance(x, int):
-            return Poly([(_CONSTANT, x)])
+            return _constant(x)
         return Poly([((None, (x,)) if isinstance(x, Symbol) else (x, ()), 1)])
 
     @cached_property
@@ -82,7 +83,12 @@ class Poly:
         return self.terms == other.terms if isinstance(other, Poly) else self.constant == other
 
     def __add__(self, other: Poly | int) -> Poly:
-        return Poly([*self.terms.items(), *Poly.of(other).terms.items()])
+        other = Poly.of(other)
+        if self.constant is not None and other.constant is not None:
+            return _constant(self.constant + other.constant)
+        if not (self.terms and other.terms):
+            return self if self.terms else other
+        return Poly([*self.terms.items(), *other.terms.items()])
 
     def __neg__(self) -> Poly:
         return self * -1
@@ -92,7 +98,13 @@ class Poly:
 
     def __mul__(self, other: Poly | int) -> Poly:
         if isinstance(other, int):
-            return Poly((term, factor * other) for term, factor in self.terms.items())
+            if self.constant is not None:
+                return _constant(self.constant * other)
+            return self if other == 1 else Poly([(term, factor * other) for term, factor in self.terms.items()])
+        if other.constant is not None:
+            return self * other.constant
+        if self.constant is not None:
+            return other * self.constant
         assert not (self.variables and other.variables), "an index is affine in its variables"
         return Poly(
             ((v or w, tuple(sorted(s + t))), a * b)
@@ -104,6 +116,8 @@ class Poly:
 
     def __floordiv__(self, other: Poly | int) -> Poly:
         divisor = Poly.of(other)
+        if divisor.constant == 1:
+            return self
         whole, rest = self._split(divisor)
         if rest._below(divisor):
             return whole
@@ -166,39 +180,39 @@ class Poly:
         return total(parts)
 
     @cached_property
-    def constant(self) -> int | None:
-        return self.terms.get(_CONSTANT, 0) if self.terms.keys() <= {_CONSTANT} else None
-
-    @cached_property
     def variables(self) -> tuple[Variable, ...]:
         return tuple(dict.fromkeys(variable for variable, _ in self.terms if variable))
 
     @cached_property
     def leaves(self) -> tuple[Axis | Indirect, ...]:
         """The variables, looking inside quotients."""
-        nested = (v.numerator.leaves if isinstance(v, Quotient) else (v,) for v in self.variables)
-        return tuple(dict.fromkeys(leaf for leaves in nested for leaf in leaves))
+        nested = [v.numerator.leaves if isinstance(v, Quotient) else (v,) for v, _ in self.terms if v]
+        return tuple(dict.fromkeys([leaf for leaves in nested for leaf in leaves]))
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
-        return frozenset().union(*({v} if isinstance(v, Axis) else v.value.axes for v in self.leaves))
+        return frozenset([axis for v in self.leaves for axis in ((v,) if isinstance(v, Axis) else v.value.axes)])
 
     def stride(self, variable: Variable) -> Poly:
         return Poly(((None, symbols), factor) for (v, symbols), factor in self.terms.items() if v == variable)
 
     def substitute(self, replacements: Mapping[Any, Poly]) -> Poly:
         """Replace axes, indirect indices and symbols, and simplify again."""
-        parts = []
-        for (variable, symbols), factor in self.terms.items():
-            part = Poly.of(factor)
+        terms, changed = [], False
+        for term, factor in self.terms.items():
+            variable, symbols = term
+            if not (symbols or variable in replacements or isinstance(variable, Quotient)):
+                terms.append((term, factor))
+                continue
+            part, changed = Poly.of(factor), True
             if isinstance(variable, Quotient):
                 part *= variable.numerator.substitute(replacements) // variable.divisor.substitute(replacements)
             elif variable:
                 part = (replacements[variable] if variable in replacements else Poly.of(variable)) * factor
             for symbol in symbols:
                 part *= replacements.get(symbol, Poly.of(symbol))
-            parts.append(part)
-        return total(parts)
+            terms += part.terms.items()
+        return Poly(terms) if changed else self
 
     def evaluate(self, lookup: Callable[[Any], Any]) -> Any:
         """The value, given that of each symbol, axis and indirect index: numbers or tensors."""
@@ -218,12 +232,17 @@ class Poly:
         return self.evaluate(lambda symbol: symbol.hint)
 
 
+@lru_cache(maxsize=4096)
+def _constant(n: int) -> Poly:
+    return Poly([(_CONSTANT, n)])
+
+
 ZERO, ONE = Poly(), Poly.of(1)
 Index = tuple[Poly, ...]
 
 
 def total(parts: Iterable[Poly]) -> Poly:
-    return Poly(term for part in parts for term in part.terms.items())
+    return Poly([term for part in parts for term in part.terms.items()])
 
 
 def product(sizes: Iterable[Poly]) -> Poly:
@@ -254,7 +273,7 @@ def unflatten(flat: Poly, shape: Sequence[Poly]) -> Index:
 def size(n: int | torch.SymInt) -> Poly:
     """A traced size, stride or offset as a single term."""
     if isinstance(n, int):
-        return Poly.of(n)
+        return _constant(n)
     return _factorise(n.node.expr, n.node.shape_env)
 
 

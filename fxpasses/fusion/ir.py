@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxpasses.fusion.index import Axis, Index, Poly, extent_of, size, total
+from fxpasses.fusion.index import Axis, Index, Poly, size, total
 
 HALVES = (torch.float16, torch.bfloat16)
 Mask = tuple[Poly, ...]  # true where none of them is negative
@@ -30,6 +31,9 @@ def strides_of(node: Node) -> Index:
 
 def span_of(node: Node) -> Poly:
     """The number of elements from a tensor's first to its last in memory."""
+    x = val(node)
+    if all(type(n) is int for n in (*x.shape, *x.stride())):
+        return Poly.of(sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True)) + 1)
     return total((n - 1) * stride for n, stride in zip(shape_of(node), strides_of(node), strict=True)) + 1
 
 
@@ -48,7 +52,10 @@ class Access:
     @cached_property
     def bytes(self) -> int:
         """How much of the tensor the whole iteration space touches."""
-        return min(extent_of(self.address.axes).hint, span_of(self.tensor).hint) * self.dtype.itemsize
+        return (
+            min(math.prod(axis.extent.hint for axis in self.address.axes), span_of(self.tensor).hint)
+            * self.dtype.itemsize
+        )
 
 
 @dataclass(frozen=True)
@@ -160,14 +167,18 @@ def inputs_of(work: Iterable[Value | Store]) -> list[Value]:
 def reachable(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda value: False) -> list[Value]:
     """The values that `roots` depend on, operands first. Those where `stop` holds are listed but not looked into."""
     order: dict[Value, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Any, Iterator[Value]]] = [(None, iter(list(roots)))]
     while stack:
-        value, expanded = stack.pop()
-        if expanded or stop(value):
-            order.setdefault(value)
-        elif value not in order:
-            stack += [(value, True), *((arg, False) for arg in reversed(value.args))]
-    return list(order)
+        for value in stack[-1][1]:
+            if value in order:
+                continue
+            if value.args and not stop(value):
+                stack.append((value, iter(value.args)))
+                break
+            order[value] = None
+        else:
+            order[stack.pop()[0]] = None
+    return list(order)[:-1]
 
 
 def lead_access(accesses: Iterable[Access]) -> Access:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cache
 from typing import Any
 
 import torch
@@ -51,8 +52,13 @@ def call_of(node: Node) -> Node:
 
 
 def arguments(call: Node) -> list[Any]:
-    schema = call.target._schema.arguments  # type: ignore[union-attr]
-    return [*call.args, *(call.kwargs.get(a.name, a.default_value) for a in schema[len(call.args) :])]
+    args, kwargs = call.args, call.kwargs
+    return [*args, *[kwargs.get(name, default) for name, default in _parameters(call.target)[len(args) :]]]
+
+
+@cache
+def _parameters(target: Any) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in target._schema.arguments]
 
 
 def size_argument(arg: Node | int) -> Poly:
@@ -99,14 +105,15 @@ class Lowering:
         if node in self.local:
             return self.local[node]
         key = (node, index, mask)
-        if key not in self._read:
+        if (value := self._read.get(key)) is None:
             if node not in self.in_memory:
-                self._read[key] = self.compute(node, index, mask)
+                value = self.compute(node, index, mask)
             elif val(node).device.type != self.device_type:
-                self._read[key] = self.build.make("scalar", val(node).dtype, attr=node)
+                value = self.build.make("scalar", val(node).dtype, attr=node)
             else:
-                self._read[key] = self.load(Access(node, dot(index, strides_of(node)), mask))
-        return self._read[key]
+                value = self.load(Access(node, dot(index, strides_of(node)), mask))
+            self._read[key] = value
+        return value
 
     def load(self, access: Access) -> Value:
         return self.build.make("load", access.dtype, attr=access)
@@ -119,7 +126,7 @@ class Lowering:
         return self.build.cast(value, val(node).dtype)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Site:
     """The element that a rule is asked for. Where `mask` is false it is not used, and `index` may be out of range."""
 
@@ -142,7 +149,7 @@ class Site:
         return self.node.args[1] if self.node.target is operator.getitem else 0
 
     def read(self, node: Node, index: Any) -> Value:
-        index = tuple(ZERO if n == 1 else i for i, n in zip(index, shape_of(node), strict=True))
+        index = tuple([ZERO if n.constant == 1 else i for i, n in zip(index, shape_of(node), strict=True)])
         return self.lowering.read(node, index, self.mask)
 
     def operand(self, arg: Node | Number, dtype: torch.dtype | None = None) -> Value:

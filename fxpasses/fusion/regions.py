@@ -38,14 +38,14 @@ def _is_rounding(value: Value) -> bool:
 
 def _choose_held(region: Region) -> tuple[Value, ...]:
     """The fewest bytes an element from which later phases can work; among equals, those that leave least to redo."""
-    everywhere = frozenset(region.axes)
+    everywhere, reduced = frozenset(region.axes), region.reduced
 
     def outcome(chosen: set[Value]) -> tuple[tuple[int, int], dict[Value, None], list[Value]]:
         seen: set[Value] = set()
         held: dict[Value, None] = {}
         redone = []
         for phase in region.phases:
-            needed = reachable(inputs_of(phase), lambda v: v.axes.isdisjoint(region.reduced) or v in chosen & seen)
+            needed = reachable(inputs_of(phase), lambda v: (v in chosen and v in seen) or v.axes.isdisjoint(reduced))
             for value in needed:
                 if value in seen and value.axes == everywhere:
                     if value in chosen or value.op == "load":

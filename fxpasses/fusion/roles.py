@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
-from torch.fx.node import map_arg
 
-from fxpasses.fusion.index import product
-from fxpasses.fusion.ir import shape_of, span_of, val
+from fxpasses._torch import size_hint
+from fxpasses.fusion.ir import span_of, val
 from fxpasses.fusion.lowering import RULES, Kind, arguments, call_of
 from fxpasses.fusion.support import NUMBERS, why_not_fused
 
@@ -35,9 +35,10 @@ def operands(node: Node) -> list[Node]:
     """The tensors whose elements a fusible node reads, once for each mention."""
     call = call_of(node)
     found: list[Node] = []
+    ignored = RULES[call.target].ignores
     for position, arg in enumerate(arguments(call)):
-        if position != RULES[call.target].ignores:
-            map_arg(arg, found.append)  # type: ignore[arg-type]
+        if position != ignored:
+            found += [item for item in (arg if isinstance(arg, list | tuple) else (arg,)) if isinstance(item, Node)]
     return [source for source in found if isinstance(val(source), torch.Tensor)]
 
 
@@ -70,6 +71,7 @@ class Roles:
         self.roots: set[Node] = set()
         self.shared: set[Node] = set()  # with more than one reader, looking through casts and views
         self.leaves: dict[Node, frozenset[Node]] = {}
+        self._operands = cache(operands)
         self._classify(graph, device_type)
         self._separate_updates(graph)
         self._choose_roots(graph)
@@ -103,7 +105,10 @@ class Roles:
                 self.kinds[node] = RULES[node.target].kind
 
     def _is_known(self, node: Node) -> bool:
-        return all(symbol in self.symbols for symbol in free_symbols(val(node)))
+        x = val(node)
+        if isinstance(x, torch.Tensor) and set(map(type, (*x.shape, *x.stride(), x.storage_offset()))) == {int}:
+            return True
+        return all(symbol in self.symbols for symbol in free_symbols(x))
 
     def _storage(self, node: Node) -> Node:
         while call_of(node).all_input_nodes and getattr(call_of(node).target, "is_view", False):
@@ -141,7 +146,7 @@ class Roles:
 
     def _is_transparent(self, node: Node) -> bool:
         """Views and widening casts: storing their source is never worse."""
-        widens = self._is_cast(node) and val(node).dtype.itemsize > val(operands(node)[0]).dtype.itemsize
+        widens = self._is_cast(node) and val(node).dtype.itemsize > val(self._operands(node)[0]).dtype.itemsize
         return widens or self.kinds.get(node) is Kind.VIEW
 
     def _choose_roots(self, graph: Graph) -> None:
@@ -166,16 +171,18 @@ class Roles:
                 if rule.kind is Kind.REDUCTION or node.target is aten.copy_.default:
                     self.roots.add(node)
                 inlined = node not in self.roots
-                elements = max(product(shape_of(node)).hint, reach[node] * inlined)
-                for position, source in enumerate(operands(node)):
+                elements = max(size_hint(val(node).numel()), reach[node] * inlined)
+                own_readers = readers[node] if inlined and self._is_transparent(node) else 1
+                own_fanout = fanout[node] if rule.kind is Kind.VIEW or self._is_cast(node) else 1
+                for position, source in enumerate(self._operands(node)):
                     live.add(source)
                     since_mutation.add(source)
-                    readers[source] += readers[node] if inlined and self._is_transparent(node) else 1
-                    fanout[source] += fanout[node] if self._is_cast(node) or rule.kind is Kind.VIEW else 1
+                    readers[source] += own_readers
+                    fanout[source] += own_fanout
                     reach[source] = max(reach[source], elements)
                     if position == 0 and (rule.rereads or node.target is aten.copy_.default):
                         while self._is_transparent(source) and (rule.rereads or not self._is_cast(source)):
-                            source = operands(source)[0]
+                            source = self._operands(source)[0]
                         self.roots.update([source] if source in self.kinds else [])
         self.shared = {node for node, count in fanout.items() if count > 1}
         self._limit_inlining([node for node in graph.nodes if node in live and node in self.kinds], readers, reach)
@@ -183,7 +190,7 @@ class Roles:
     def _limit_inlining(self, nodes: list[Node], readers: Counter[Node], reach: Counter[Node]) -> None:
         trees: dict[Node, _Tree] = {}
         for node in nodes:
-            parts = [_Tree(frozenset([x])) if x in self else trees[x] for x in operands(node)]
+            parts = [_Tree(frozenset([x])) if x in self else trees[x] for x in self._operands(node)]
             tree = trees[node] = _Tree(
                 frozenset().union(*(part.leaves for part in parts)),
                 1 + sum(part.operators for part in parts),
@@ -199,7 +206,7 @@ class Roles:
 
 
 def _worth_recomputing(node: Node, tree: _Tree, reach: int) -> bool:
-    elements = product(shape_of(node)).hint
+    elements = size_hint(val(node).numel())
     read = sum(span_of(leaf).hint * val(leaf).dtype.itemsize for leaf in tree.leaves)
     cheap = read <= 1.25 * elements * val(node).dtype.itemsize or 4 * elements <= reach
     return cheap and tree.operators <= MAX_RECOMPUTED_OPERATORS

@@ -49,6 +49,9 @@ def _reshape(site: Site, x: Node, *_: Any) -> Value:
     old = list(shape_of(x))
     index: list[Poly] = []
     while old:  # Regroup the shortest runs of dimensions whose sizes agree, so that the others pass untouched.
+        if old[0] == 1 or (new and old[0] == new[0][1]):
+            index.append(ZERO if old.pop(0) == 1 else new.pop(0)[0])
+            continue
         taken, given = 1, 0
         while product(old[:taken]) != product(n for _, n in new[:given]) and (taken, given) != (len(old), len(new)):
             more = product(n for _, n in new[:given]).hint < product(old[:taken]).hint or taken == len(old)
