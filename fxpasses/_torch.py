@@ -193,7 +193,17 @@ def python_expression(expr: Any, names: dict[Any, str]) -> str:
 
 def direct_call(target: Any) -> Any:
     """The cheapest way to call an operator: its C++ binding, without the Python wrapper around it."""
-    return target._op if type(target) is OpOverload else target
+    if type(target) is not OpOverload:
+        return target
+    name = target._schema.name.removeprefix("aten::")
+    # Where a hand-written binding takes exactly the schema's arguments, it parses them faster still.
+    bound = target._overloadname == "default" and name in ("convolution", "mm", "addmm", "bmm", "baddbmm")
+    return getattr(torch._C._VariableFunctions, name) if bound else target._op
+
+
+def raw_allocator() -> tuple[Any, Any]:
+    """Reserve bytes for a stream, and release them, in torch's caching allocator without making a tensor."""
+    return torch._C._cuda_cudaCachingAllocator_raw_alloc, torch._C._cuda_cudaCachingAllocator_raw_delete
 
 
 def cuda_runtime() -> tuple[Any, Any, Any]:

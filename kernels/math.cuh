@@ -8,6 +8,16 @@ FXP_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); 
 template <class T> FXP_DEVICE T invert(T a) { return ~a; }
 FXP_DEVICE bool invert(bool a) { return !a; }
 
+// For results that are rounded to half. Near zero, where the formulas would cancel, a series takes over.
+FXP_DEVICE float fast_exp(float x) { return fast_exp2(x * 1.4426950408889634f); }
+FXP_DEVICE float fast_expm1(float x) { return fabsf(x) < 0.06f ? x * (1 + x * (0.5f + x * (1 / 6.f))) : fast_exp(x) - 1; }
+FXP_DEVICE float fast_log1p(float x) {
+  return fabsf(x) < 0.03f ? x * (1 - x * (0.5f - x * (1 / 3.f))) : fast_log2(1 + x) * 0.6931471805599453f;
+}
+FXP_DEVICE float fast_tanh(float x) {
+  return fabsf(x) < 0.06f ? x * (1 - x * x * (1 / 3.f)) : 1 - 2 * fast_reciprocal(fast_exp2(x * 2.8853900817779268f) + 1);
+}
+
 // An unused lane may hold a zero divisor.
 template <class T> FXP_DEVICE T truncated_quotient(T a, T b) { return b == 0 ? -1 : a / b; }
 template <class T> FXP_DEVICE T truncated_remainder(T a, T b) { return b == 0 ? a : a % b; }

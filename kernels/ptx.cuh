@@ -43,6 +43,7 @@ FXP_PACKED(bf16x2)
 #define FXP_BINARY(name, instruction) \
   FXP_DEVICE float name(float a, float b) { asm(instruction " %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 FXP_UNARY(fast_exp2, "ex2.approx.ftz.f32")
+FXP_UNARY(fast_log2, "lg2.approx.ftz.f32")
 FXP_UNARY(fast_reciprocal, "rcp.approx.ftz.f32")
 FXP_BINARY(fast_divide, "div.full.f32")
 FXP_BINARY(maximum, "max.NaN.f32")
@@ -54,12 +55,12 @@ FXP_DEVICE void store_word(uint4* at, uint4 word) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
 }
 
-// Global to shared memory without passing through registers. A 16-byte copy takes no room in L1 either.
-template <int BYTES, bool EVICT_FIRST> FXP_DEVICE void copy_async(void* shared, const void* global) {
+FXP_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// Global to shared memory, through neither registers nor L1.
+FXP_DEVICE void copy_async(uint4* shared, const uint4* global, bool evict_first) {
   const unsigned to = __cvta_generic_to_shared(shared);
-  if constexpr (BYTES < 16) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES) : "memory");
-  } else if constexpr (EVICT_FIRST) {
+  if (evict_first) {
     unsigned long long policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     // With a policy, ptxas 13.0 makes an illegal instruction of an address that is a sum with a uniform register.

@@ -56,7 +56,7 @@ template <class T> struct Welford {
   FXP_DEVICE T variance() const { return squares / count; }
 };
 
-FXP_DEVICE float exp_of_negative(float x) { return fast_exp2(x * 1.4426950408889634f); }
+FXP_DEVICE float exp_of_negative(float x) { return fast_exp(x); }
 FXP_DEVICE double exp_of_negative(double x) { return ::exp(x); }
 
 // The maximum, and the sum of exp(x - maximum), in one pass. Large terms have small exponents, so the fast exp is exact enough.

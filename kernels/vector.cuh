@@ -73,11 +73,7 @@ template <Use USE, int N, int ALIGNED, class T> FXP_DEVICE Packed<T, N> load_vec
 }
 
 template <class T, int N> FXP_DEVICE void copy_vector(Packed<T, N>& shared, const T* at, bool once) {
-  using W = Word<sizeof(T) * N>;
-  FXP_EACH(sizeof(shared) / sizeof(W)) {
-    if (once) copy_async<sizeof(W), true>((W*)&shared + l, (const W*)at + l);
-    else copy_async<sizeof(W), false>((W*)&shared + l, (const W*)at + l);
-  }
+  FXP_EACH(sizeof(shared) / 16) copy_async((uint4*)&shared + l, (const uint4*)at + l, once);
 }
 
 // These three are for a vector that may hang over either end of a tensor of `span` elements.

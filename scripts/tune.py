@@ -18,7 +18,7 @@ import struct
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ from fxpasses.cuda.plan import Plan
 from fxpasses.cuda.planner import candidates
 from fxpasses.cuda.sizes import Facts
 from fxpasses.cuda.source import Source, assemble, full_text
-from fxpasses.fusion import Schedule
+from fxpasses.fusion import Kernel, Schedule
 from fxpasses.fusion.ir import Region, span_of, val
 from fxpasses.options import Options
 from fxpasses.pipeline.compiler import Compiler
@@ -116,21 +116,22 @@ def list_trials(args: argparse.Namespace) -> Iterator[Trial]:
             fair.sort(key=lambda option: option[0] * 1.06 ** rank(ranks, option[2], option[3]))
             others = fair[args.best :]
             picked = fair[: args.best] + rng.sample(others, min(args.others, len(others)))
-            if region.held and workload.name.startswith("bn_"):
-                picked += [
-                    (0, x, d, replace(p, variant=v))
-                    for _, x, d, p in fair[:2]
-                    for v in (1, 2, 4)
-                    if p.stash and (v == 2 or p.stash < p.items)
-                ]
             for _, layout, demand, plan in picked:
-                source = assemble([region], [emit(region, layout, demand, plan, Facts())])
+                source = assemble(Kernel((region,)), [emit(region, layout, demand, plan, Facts())])
                 cubin = nvrtc.cubin(full_text(source), H100.architecture)
                 yield Trial(f"{workload.name}#{number}", demand, plan, detached(source, region), cubin)
 
 
 def rank(ranks: Counter[Any], demand: Demand, plan: Plan) -> int:
-    kind = demand, plan.team, plan.in_registers, plan.vector, plan.threads.bit_length(), plan.width.bit_length()
+    kind = (
+        demand,
+        plan.team,
+        plan.in_registers,
+        plan.vector,
+        plan.threads.bit_length(),
+        plan.width.bit_length(),
+        plan.prefetch > 0,
+    )
     ranks[kind] += 1
     return ranks[kind]
 
@@ -157,7 +158,7 @@ def time_trials(trials: list[Trial], seconds: float) -> None:
 
 
 def launch_us(source: Any, start: Any, pools: dict[Any, torch.Tensor]) -> float:
-    parameters = [*source.parameters, *[(source.scratch_bytes, "out")] * bool(source.scratch_bytes)]
+    parameters = source.parameters
     launches = max(2, min(24, int(ROTATE_BYTES / sum(size for size, _ in parameters)) + 1))
     free, graph = {name: pool.data_ptr() for name, pool in pools.items()}, torch.cuda.CUDAGraph()
 
@@ -166,7 +167,7 @@ def launch_us(source: Any, start: Any, pools: dict[Any, torch.Tensor]) -> float:
         for size, pool in parameters:
             pointers.append(free[pool])
             free[pool] += -(-size // 512) * 512
-        start((source.blocks,), struct.pack(f"{len(pointers)}q", *pointers))
+        start(source.blocks, struct.pack(f"{len(pointers)}q", *pointers))
 
     launch()
     graph.capture_begin(capture_error_mode="relaxed")

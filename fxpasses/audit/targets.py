@@ -8,27 +8,16 @@ from typing import Any
 import torch
 
 from fxpasses import cuda
-from fxpasses.cuda.limits import H100, Limits
+from fxpasses.cuda.limits import COPY_EFFICIENCY, H100, Limits, limits_of
 from fxpasses.cuda.source import Source, example_facts, generate
 from fxpasses.fusion import Kernel, Schedule
 from fxpasses.fusion.evaluator import Evaluator
-
-COPY_EFFICIENCY = 0.9  # of the memory's nominal rate
 
 
 def _card(device: torch.device) -> tuple[str, Limits]:
     if not torch.cuda.is_available():
         return "H100", H100
-    card = torch.cuda.get_device_properties(device if device.type == "cuda" else None)
-    nominal = 2 * card.memory_clock_rate / 1e3 * card.memory_bus_width / 8
-    return card.name, Limits(
-        architecture=10 * card.major + card.minor,
-        processors=card.multi_processor_count,
-        threads=card.max_threads_per_multi_processor,
-        shared=card.shared_memory_per_multiprocessor,
-        l2=card.L2_cache_size,
-        bandwidth=COPY_EFFICIENCY * nominal,
-    )
+    return torch.cuda.get_device_name(device.index), limits_of(device.index)
 
 
 class Planner:

@@ -75,11 +75,12 @@ class Results:
             pitch, lanes = exchange_pitch(plan), plan.vector
             for value, name in accumulators.items():
                 exchange = self._shared(value, lanes * plan.width * pitch)
-                write = f"FXP_EACH({lanes}) {exchange}[(l * {plan.width} + tx) * {pitch} + ty] = {name}.result(l);"
-                self.lines += guarded([f"ty < {plan.height}"], [write])
-                column = f"(slot * {fold}u + i / {plan.height}u)" if fold > 1 else "(unsigned)slot"
-                at = f"({column} % {lanes} * {plan.width} + {column} / {lanes}) * {pitch} + i % {plan.height}u"
-                gathers[value] = _gather(self.threads, fold * plan.height, f"{exchange}[{at}]")
+                at = f"{exchange}[({{0}} % {lanes} * {plan.width} + {{0}} / {lanes}) * {pitch} + {{1}}]"
+                offset = f"unsigned({self.tile.offset})"
+                write = f"if ({offset} < {self.slots * fold}) {at.format(offset, 'ty')} = {name}.result(l);"
+                self.lines += guarded([f"ty < {plan.height}"], [f"FXP_EACH({lanes}) {write}"])
+                column = f"(slot * {fold}u + i / {plan.height}u)" if fold > 1 else "unsigned(slot)"
+                gathers[value] = _gather(self.threads, fold * plan.height, at.format(column, f"i % {plan.height}u"))
         else:
             states = self._bind({v: f"combine_threads<{self.threads}>({a}.result())" for v, a in accumulators.items()})
             if (warps := plan.height // 32) <= 1:
@@ -145,8 +146,9 @@ class Results:
         """Hands a column's value to the threads whose lanes lie in that column."""
         values = self.tile.frame.shared(c_type(value.dtype), value.dtype.itemsize * self.slots)
         self._share(f"{values}[slot] = {self.scope.value(value)};")
-        lane = f"tx * {lanes.lanes} + l" if lanes.lanes > 1 else "tx"
-        return lanes.define(value.dtype, f"{values}[({lane}) / {self.tile.demand.fold}u]", lanes.lanes > 1)
+        slot = f"unsigned({self.tile.offset}) / {self.tile.demand.fold}"
+        slot = f"fxp::minimum({slot}, {self.slots - 1}u)" if self.tile.ragged else slot
+        return lanes.define(value.dtype, f"{values}[{slot}]", lanes.lanes > 1)
 
     def store(self) -> None:
         kept, segment = frozenset(self.tile.layout.kept), self.tile.demand.segment

@@ -75,11 +75,17 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
     batches = 1 if lands else ceil_div(plan.items, plan.unroll) * (1 + spilled * (len(demand.phases) - 1))
     over = max(0, needed * plan.threads * max(plan.resident, 1) / limits.registers - 0.95)
     exchanged = demand.state * lanes * (not is_direct(demand, plan))
+    fast, slow = (plan.width, plan.height) if demand.across else (plan.height, plan.width)
+    crossed = demand.crossed * elements * (1 + spilled * (len(demand.phases) > 1))
+    prefetched = plan.prefetch / plan.items * demand.phases[0].read * elements / waves  # in each round
+    hidden = (waves - 1) * min(prefetched / 5, 1)
     return {
         "serial": {
             "launch": 1,
             "block waits": exposed * syncs,
             "grid barriers": waves * syncs * (plan.team in (Team.GRID, Team.RELAY)),
+            "idle rounds": (waves - 1 - hidden) * (plan.slots > 0 and plan.parts > 1),
+            "prefetched": (waves - 1) * prefetched,
             "relays": waves * syncs * (plan.team is Team.RELAY),
             "arrivals": waves * at_once / 100 * (plan.slots > 0),
             "cluster barriers": exposed * syncs * (plan.team is Team.CLUSTER),
@@ -108,6 +114,9 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
             "written lines": written * lines,
             "misaligned": (read + reread) * misaligned,
             "written misaligned": written * misaligned,
+            "crossed": crossed * max(0, 32 / (slow * demand.itemsizes[0]) - 1),
+            "crossed through a small L1": crossed * small_l1,
+            "ragged edges": written * is_ragged(demand, plan.vector) * (1 / fast if demand.across else 0),
             "narrow vectors": traffic * max(0, 8 / (plan.vector * demand.itemsizes[0]) - 1),
             "uneven": traffic * max(0, busiest * limits.processors / blocks - 1),
         },
@@ -119,10 +128,11 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
             "invariants": threads * demand.invariants * lanes,
             "combines": threads * demand.state,
             "blocks": busiest,
+            "crossed requests": crossed * min(fast, 32) / 32 * busiest * limits.processors / blocks,
             "line requests": (read + written + reread) * lines * busiest * limits.processors / blocks,
         },
         "latency": {
-            "batches": waves * batches,
+            "batches": waves * batches * (1 - 0.5 * plan.prefetch / plan.items),
             "waits": waves * syncs,
             "cluster waits": waves * syncs * (plan.team is Team.CLUSTER),
             "instructions in turn": waves * plan.items * instructions / 1000,

@@ -40,7 +40,7 @@ class Demand:
     crosswise: int  # bytes of state for each row
     column_state: int  # bytes of shared memory for each column's nested reductions and results
     invariants: int  # values that a thread keeps for each of its columns
-    static: bool
+    crossed: int = 0  # bytes of the full-size tensors that are contiguous along another axis, and not staged
 
     @property
     def state(self) -> int:
@@ -62,7 +62,8 @@ def element_values(work: list[Value | Store], layout: Layout, ready: Container[V
 def demand_of(region: Region, layout: Layout, facts: Facts) -> Demand:
     elements = extent_of(region.axes).hint
     lead = lead_access(region.accesses)
-    sizes = [a.dtype.itemsize for a in region.accesses if 4 * a.bytes >= elements * a.dtype.itemsize] or [4]
+    large = [access for access in region.accesses if 4 * access.bytes >= elements * access.dtype.itemsize]
+    sizes, staged = [access.dtype.itemsize for access in large] or [4], {value.attr for value in layout.staged}
     lanes = _lane_axes(layout, facts, 16 // min(sizes))
     phases, invariants = [], 0
     seen: set[Value] = set()
@@ -103,7 +104,9 @@ def demand_of(region: Region, layout: Layout, facts: Facts) -> Demand:
         crosswise=sum(map(state_bytes, region.crosswise)),
         column_state=sum(map(state_bytes, nested)) + sum(max(v.dtype.itemsize, 4) for v in results if v in used),
         invariants=invariants,
-        static=extent_of(region.axes).constant is not None,
+        crossed=sum(
+            a.dtype.itemsize for a in large if a not in staged and fastest_axis(a) not in (None, *layout.run[-1:])
+        ),
     )
 
 
@@ -111,7 +114,7 @@ def _lane_axes(layout: Layout, facts: Facts, width: int) -> frozenset[Axis]:
     """The axes that change within one vector."""
     group = layout.columns if layout.across else layout.looped
     for first in reversed(range(len(group))):
-        if facts.factor(extent_of(group[first:])) >= width or (not layout.across and group[first:] == layout.run):
+        if facts.factor(extent_of(group[first:])) >= width or group[first:] == layout.run:
             return frozenset(group[first:])
     return frozenset(group)
 

@@ -41,7 +41,9 @@ class _Emitter:
             self.invariants = self.results.scope
         else:
             lane = tile.lane if tile.layout.across else Poly()
-            self.invariants = tile.scope(tile.lines, tile.column, lane, provide=self.published)
+            self.invariants = tile.scope(
+                tile.lines, tile.column, lane, provide=self.published, ragged=tile.ragged and tile.layout.across
+            )
         self.past_first_phase = False
 
     def body(self) -> list[str]:
@@ -60,6 +62,8 @@ class _Emitter:
             tile.lines += [f"{kind}<{state_type(value)}, {plan.vector}> {name};" for value, name in reductions.items()]
             loops.accumulators.update(reductions)
             loops.phase(work)
+            if plan.prefetch and not self.past_first_phase:
+                loops.prefetch(work)
             self.past_first_phase = True
             if self.results and reductions:
                 self.results.combine(reductions)

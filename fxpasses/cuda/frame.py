@@ -40,6 +40,12 @@ def c_type(dtype: torch.dtype) -> str:
     return _TYPES[dtype]
 
 
+def parameter_type(parameter: Node | Symbol | Poly | Value) -> str:
+    if isinstance(parameter, Node):
+        return f"{c_type(val(parameter).dtype)}*"
+    return "double" if isinstance(parameter, Value) and parameter.dtype.is_floating_point else "int64"
+
+
 def literal(number: bool | int | float, dtype: torch.dtype) -> str:
     if isinstance(number, float):
         special = {"inf": "highest<float>()", "-inf": "lowest<float>()", "nan": "__uint_as_float(0x7fc00000)"}
@@ -70,7 +76,7 @@ def array(element: str, name: str, count: int) -> str:
 class Frame:
     def __init__(self, facts: Facts, rewritten: dict[Symbol, Poly]) -> None:
         self.buckets, self.offsets, self.rewritten = dict(facts.buckets), facts.offsets, rewritten
-        self.parameters: dict[Node | Symbol | Value, tuple[str, str]] = {}  # their types and names
+        self.parameters: dict[Node | Symbol | Value, str] = {}
         self.shared_bytes = 0
         self.scratch_bytes = 0
         self._names = 0
@@ -85,11 +91,7 @@ class Frame:
         return f"{prefix}{self._names}"
 
     def parameter(self, source: Node | Symbol | Value) -> str:
-        if isinstance(source, Node):
-            kind = f"{c_type(val(source).dtype)}*", "p"
-        else:
-            kind = "double" if isinstance(source, Value) and source.dtype.is_floating_point else "int64", "n"
-        return self.parameters.setdefault(source, (kind[0], f"{kind[1]}{len(self.parameters)}"))[1]
+        return self.parameters.setdefault(source, f"p{len(self.parameters)}")
 
     def shared(self, element: str, size: int) -> str:
         """A pointer to `size` new bytes of shared memory."""

@@ -15,19 +15,18 @@ from typing import Any
 import cupy
 import torch
 from cupy.cuda.function import CPointer
-from cupy_backends.cuda.api import driver
+from cupy_backends.cuda.api import driver, runtime
 
-from fxpasses._torch import cuda_runtime
+from fxpasses._torch import cuda_runtime, raw_allocator
 from fxpasses.cuda import nvrtc
 from fxpasses.cuda.launcher import Start
-from fxpasses.cuda.limits import Limits
+from fxpasses.cuda.limits import limits_of
 from fxpasses.cuda.reproducer import compile_failure
 from fxpasses.cuda.source import Source, full_text
 from fxpasses.errors import FxPassesError
 from fxpasses.fusion.schedule import Kernel
 
 NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14  # CUfunction_attribute
-COPY_EFFICIENCY = 0.9  # of the memory's nominal rate
 
 
 class _Streams(dict[int, Any]):
@@ -41,15 +40,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         self.allocate, self._current_device, self._current_stream = cuda_runtime()
-        facts = cupy.cuda.Device(index).attributes
-        self.limits = Limits(
-            architecture=int(cupy.cuda.Device(index).compute_capability),
-            processors=facts["MultiProcessorCount"],
-            threads=facts["MaxThreadsPerMultiProcessor"],
-            shared=facts["MaxSharedMemoryPerMultiprocessor"],
-            l2=facts["L2CacheSize"],
-            bandwidth=COPY_EFFICIENCY * 2 * facts["MemoryClockRate"] / 1e3 * facts["GlobalMemoryBusWidth"] / 8,
-        )
+        self.limits = limits_of(index)
         if self.limits.architecture < 80:
             raise FxPassesError(
                 f"fxpasses kernels need compute capability 8.0 or later, and cuda:{index} is "
@@ -78,17 +69,31 @@ class Gpu:
         return list(map(self._starter, sources))
 
     def _starter(self, source: Source) -> Start:
-        function, threads = self.kernels[source.code].kernel, (source.threads,)
-        shared, cooperative = source.shared_bytes, source.cooperative
-        streams, current_stream, index = self._streams, self._current_stream, self.index
+        """The parameters go as one struct, by its address, which costs cupy no conversion however many there are."""
+        function, shared, scratch_bytes = self.kernels[source.code].kernel, source.shared_bytes, source.scratch_bytes
+        streams, current_stream, index, threads = self._streams, self._current_stream, self.index, source.threads
+        reserve, release = raw_allocator()
 
-        def start(grid: tuple[int], parameters: bytes) -> None:
-            # One struct, given by its address, costs cupy no conversion however many parameters it holds.
-            struct = array("B", parameters)
-            address = (CPointer(struct.buffer_info()[0]),)
-            function(grid, threads, address, shared, streams[current_stream(index)], cooperative)
+        def start(blocks: int, parameters: bytes) -> None:
+            struct = array("q", parameters)
+            function(
+                (blocks,), (threads,), (CPointer(struct.buffer_info()[0]),), shared, streams[current_stream(index)]
+            )
 
-        return start
+        def start_together(blocks: int, parameters: bytes) -> None:
+            # cupy's own cooperative launch asks for the occupancy each time, and would shrink a grid that is too large.
+            stream, struct = current_stream(index), array("q", parameters)
+            struct.append(reserve(scratch_bytes, stream))
+            try:
+                runtime.setDevice(index)  # a thread that has launched nothing yet has no current context
+                addresses = array("q", struct.buffer_info())
+                driver.launchCooperativeKernel(
+                    function.ptr, blocks, 1, 1, threads, 1, 1, shared, stream, addresses.buffer_info()[0]
+                )
+            finally:
+                release(struct[-1])  # only later work on this stream can get the memory
+
+        return start_together if source.cooperative else start
 
     def guard(self, launch: Callable[..., Any]) -> Callable[..., Any]:
         index, current_device = self.index, self._current_device

@@ -5,20 +5,24 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from typing import Any, Protocol
 
 import torch
 from torch.fx import Node
 
 from fxpasses._torch import python_expression
+from fxpasses.cuda.frame import parameter_type
 from fxpasses.cuda.limits import Limits
 from fxpasses.cuda.sizes import Bucket, Facts, evaluate
-from fxpasses.cuda.source import Source, example_facts, generate, kernel_symbols
+from fxpasses.cuda.source import Source, arguments, example_facts, generate, kernel_symbols
 from fxpasses.fusion.index import Poly
 from fxpasses.fusion.ir import Value, val
 from fxpasses.fusion.schedule import Kernel, Schedule
+from fxpasses.fusion.support import DTYPES
 
-Start = Callable[[tuple[int], bytes], None]  # takes the grid and the packed parameters
+Start = Callable[[int, bytes], None]  # takes the number of blocks and the packed parameters, and adds the scratch
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in sorted(DTYPES, key=str)}
 
 
 class Device(Protocol):
@@ -44,17 +48,15 @@ def make_launchers(schedule: Schedule, device_of: Callable[[torch.device], Devic
     return launchers
 
 
-class Launcher(dict[Any, Callable[..., None]]):
-    """Maps the pointers' misalignment and the symbols' values to a function that packs the parameters and launches."""
+class Launcher(dict[Any, tuple[Start, int, bytes]]):
+    """Maps the pointers' misalignment and the symbols' values to a loaded kernel, its blocks and its packed sizes."""
 
     def __init__(self, kernel: Kernel, symbols: list[Any], device: Device) -> None:
         self.kernel, self.symbols, self.device = kernel, symbols, device
         self.source = generate(kernel, example_facts(kernel), device.limits)
         self._compiled: dict[Any, tuple[Source, Start]] = {}
-        self._sizes = kernel_symbols(kernel)
-        self._scalars = list(dict.fromkeys(value for region in kernel.regions for value in region.scalars))
-        in_memory = {tensor for region in kernel.regions for tensor in region.tensors}
-        self._inputs = [node for node in kernel.inputs if node in in_memory]
+        self._sizes, self._arguments = kernel_symbols(kernel), arguments(kernel)
+        self._inputs = [node for node in kernel.inputs if node in self._arguments]
         self.launch = device.guard(self._write_launch())
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
@@ -66,32 +68,34 @@ class Launcher(dict[Any, Callable[..., None]]):
     def _write_launch(self) -> Callable[..., Any]:
         kernel, symbols = self.kernel, {symbol: f"n{i}" for i, symbol in enumerate(self.symbols)}
         names = {node: f"t{i}" for i, node in enumerate([*kernel.inputs, *kernel.outputs])}
+        pointers = {node: f"p{i}" for i, node in enumerate(self._inputs)}
 
         def numbers(values: Sequence[Any]) -> str:
             return "".join(f"{n if isinstance(n, int) else python_expression(n.node.expr, symbols)}, " for n in values)
 
-        def scalar(value: Value) -> str:
-            return (
-                f"{names[value.attr]}.item()"
-                if isinstance(value.attr, Node)
-                else python_expression(value.attr[0], symbols)
-            )
+        def argument(x: Node | Value) -> str:
+            if isinstance(x, Node):
+                return pointers.get(x) or f"{names[x]}.data_ptr()"
+            return f"{names[x.attr]}.item()" if isinstance(x.attr, Node) else python_expression(x.attr[0], symbols)
 
-        lines = [f"def launch({', '.join([*(names[node] for node in kernel.inputs), *symbols.values()])}):"]
+        parameters = ", ".join([*(names[node] for node in kernel.inputs), *symbols.values()])
+        lines = [f"def bind(variants, allocate, pack, {', '.join(_DTYPES)}):", f" def launch({parameters}):"]
         for node in kernel.outputs:
-            x = val(node)
-            lines.append(f"{names[node]} = allocate(({numbers(x.shape)}), ({numbers(x.stride())}), {x.dtype})")
-        pointers = [f"p{i}" for i in range(len(self._inputs))]
-        lines += [f"{pointer} = {names[node]}.data_ptr()" for pointer, node in zip(pointers, self._inputs, strict=True)]
+            layout = f"({numbers(val(node).shape)}), ({numbers(val(node).stride())})"
+            lines.append(f"  {names[node]} = allocate({layout}, {str(val(node).dtype).removeprefix('torch.')})")
+        lines += [f"  {pointer} = {names[node]}.data_ptr()" for node, pointer in pointers.items()]
         # Storage offsets are not guarded, so any call may bring a pointer that is off the 16-byte grid.
-        key = f"({' | '.join(pointers)}) & 15 and ({''.join(f'{p} & 15, ' for p in pointers)})" if pointers else "0"
-        key = f"({key}, {', '.join(symbols.values())})" if self._sizes else key
-        args = [*pointers, *(f"{names[node]}.data_ptr()" for node in kernel.outputs), *map(scalar, self._scalars)]
-        lines.append(f"variants[{key}]({', '.join(args)})")
-        lines.append(f"return ({''.join(f'{names[node]}, ' for node in kernel.outputs)})")
-        return _define(lines, variants=self, allocate=self.device.allocate)
+        offsets = "".join(f"{pointer} & 15, " for pointer in pointers.values())
+        key = f"({' | '.join(pointers.values())}) & 15 and ({offsets})" if pointers else "0"
+        lines.append(
+            f"  start, blocks, sizes = variants[{', '.join([key, *(symbols.values() if self._sizes else ())])}]"
+        )
+        lines.append(f"  start(blocks, pack({', '.join(map(argument, self._arguments))}) + sizes)")
+        lines += [f"  return ({''.join(f'{names[node]}, ' for node in kernel.outputs)})", " return launch"]
+        formats = "".join("d" if parameter_type(x) == "double" else "q" for x in self._arguments)
+        return _binder("\n".join(lines))(self, self.device.allocate, _packer(formats), *_DTYPES.values())
 
-    def __missing__(self, key: Any) -> Callable[..., None]:
+    def __missing__(self, key: Any) -> tuple[Start, int, bytes]:
         misaligned, *values = key if self._sizes else (key,)
         bound = dict(zip(self.symbols, values, strict=False))
         pairs = zip(self._inputs, misaligned or (), strict=False)
@@ -103,26 +107,22 @@ class Launcher(dict[Any, Callable[..., None]]):
             source = generate(self.kernel, facts, self.device.limits)
             self.remember(facts, source, *self.device.load({source: self.kernel}))
         source, start = self._compiled[_key(facts)]
-        names: dict[Any, str] = {
-            x: f"a{i}" for i, x in enumerate([*self._inputs, *self.kernel.outputs, *self._scalars])
-        }
-        args = [str(evaluate(p, bound)) if isinstance(p, Poly) else names[p] for p in source.parameters]
-        formats = ["d" if isinstance(p, Value) and p.dtype.is_floating_point else "q" for p in source.parameters]
-        lines = [f"def launch({', '.join(names.values())}):"]
-        if source.scratch_bytes:
-            lines.append(f"scratch = allocate(({source.scratch_bytes},), (1,), torch.uint8)")
-            args, formats = [*args, "scratch.data_ptr()"], [*formats, "q"]
-        lines.append(f"start(({evaluate(source.blocks, bound)},), pack({', '.join(args)}))")
-        pack = struct.Struct("".join(formats)).pack
-        self[key] = _define(lines, start=start, pack=pack, allocate=self.device.allocate)
-        return self[key]
+        sizes = [evaluate(size, bound) for size in source.parameters if isinstance(size, Poly)]
+        return self.setdefault(key, (start, evaluate(source.blocks, bound), _packer("q" * len(sizes))(*sizes)))
 
 
 def _key(facts: Facts) -> Any:
     return tuple(facts.buckets.values()), tuple(facts.offsets.items())
 
 
-def _define(lines: list[str], **namespace: Any) -> Callable[..., Any]:
-    namespace |= {"math": math, "torch": torch}
-    exec(compile("\n    ".join(lines), "<fxpasses launcher>", "exec"), namespace)
-    return namespace["launch"]
+# Launchers that look alike share their code. Between two library calls little of it is still in the CPU's cache.
+@lru_cache(maxsize=1024)
+def _binder(text: str) -> Callable[..., Callable[..., Any]]:
+    namespace: dict[str, Any] = {"math": math, "torch": torch}
+    exec(compile(text, "<fxpasses launcher>", "exec"), namespace)
+    return namespace["bind"]
+
+
+@cache
+def _packer(formats: str) -> Callable[..., bytes]:
+    return struct.Struct(formats).pack

@@ -34,12 +34,12 @@ class Layout:
 def layouts(region: Region) -> Iterator[Layout]:
     if region.reduced:
         yield from _split(region, region.reduced)
-    elif transposed := _transposed(region):
+        return
+    yield _layout(region, (), (), region.axes, across=False)
+    if transposed := _transposed(region):
         yield transposed
-    else:
-        yield _layout(region, (), (), region.axes, across=False)
-        if kept := _costliest_broadcast(region):
-            yield from _split(region, frozenset(region.axes) - kept)
+    elif kept := _costliest_broadcast(region):
+        yield from _split(region, frozenset(region.axes) - kept)
 
 
 def _layout(

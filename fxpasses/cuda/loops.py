@@ -78,7 +78,7 @@ class Loops:
         overflows, is_last = size < plan.items, work is phases[-1]
         item = "items - 1 - j" if overflows and phases.index(work) % 2 else "j"
         kept = f"j >= items - {size}" if overflows else None
-        once = "false" if not (overflows and self.region.held) or plan.variant & 1 else "true" if is_last else str(kept)
+        once = "false" if not (overflows and self.region.held) else "true" if is_last else str(kept)
         keeps = {} if is_last else self.held | new
         landed, copies = self.landing(self.loads(work, {}, keeps), self.held | new, once)
 
@@ -106,15 +106,24 @@ class Loops:
             keeps = {value: place for value, place in keeps.items() if landed.get(value) != place}
             loop(size if self.held else 0, "items", landed, keeps, lands=bool(landed))
 
+    def streams(self, loads: dict[Value, Access], scope: Scope) -> dict[Value, Fetch]:
+        """The full-size loads whose addresses wait for nothing."""
+        full = (value for value in loads if len(value.axes) == len(self.region.axes))
+        return {value: scope.fetch(loads[value]) for value in full if value in self.stored or not value.args}
+
+    def prefetch(self, work: Work) -> None:
+        """Keeps memory busy while this tile combines its results and writes."""
+        scope = self.tile.item(lambda scope, value: None, "false")
+        fetches = self.streams({v: v.attr for v in element_values(work, self.tile.layout) if v.op == "load"}, scope)
+        scope.lines += [f"prefetch({fetch.address});" for fetch in fetches.values() if fetch.address]
+        loop = block(f"for (int k = 0; k < fxp::minimum(items, {self.plan.prefetch}); ++k)", scope.lines)
+        head = f"if (const I next = tile + {self.plan.slots}; next < {self.frame.text(self.tile.count)})"
+        self.tile.lines += block(head, ["const I tile = next;", *self.tile.placement, *loop])
+
     def landing(self, loads: dict[Value, Access], places: Places, once: str) -> tuple[Places, list[str]]:
         """The loads that are copied straight into the ring: to their own slots, or to those of computed values."""
         scope = self.tile.item(lambda scope, value: None, once)
-        direct = {
-            v: a for v, a in loads.items() if len(v.axes) == len(self.region.axes) and (v in self.stored or not v.args)
-        }
-        copies = {value: copy for value, access in direct.items() if (copy := scope.fetch(access).copy)}
-        if self.plan.variant & 2:
-            copies = {}
+        copies = {value: fetch.copy for value, fetch in self.streams(loads, scope).items() if fetch.copy}
         free = {value: place for value, place in places.items() if value not in copies}
         landed = {}
         for value, statement in copies.items():
@@ -160,7 +169,7 @@ class Loops:
         lines += batch.each(loader.lines) if loads else []
         if tile.layout.staged:
             self.staged = stage(tile, lines)
-        scope = tile.item(provide, batch.once if not self.plan.variant & 4 else "false")
+        scope = tile.item(provide, batch.once)
         for item in work:
             if isinstance(item, Store):
                 scope.store(item.access, item.value, [])

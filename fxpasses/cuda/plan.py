@@ -29,7 +29,7 @@ class Plan:
     stash: int = 0  # items that wait in shared memory; the others are read again
     resident: int = 0  # blocks that must fit on one processor; 0 leaves it to the compiler
     slots: int = 0  # tiles in progress at once, where blocks persist and loop over the tiles
-    variant: int = 0
+    prefetch: int = 0  # items of its next tile that a thread asks L2 for before it waits for the others
 
     @property
     def threads(self) -> int:
@@ -40,7 +40,7 @@ class Plan:
         return self.unroll >= self.items
 
     def describe(self, phases: int) -> str:
-        text = f"{self.width}x{self.height} threads, {self.items} vectors of {self.vector}"
+        text = f"{self.width}x{self.height} threads, {self.items}x{self.vector} elements each"
         if self.team is not Team.NONE:
             text += f", {self.team.value} of {self.parts}"
         if phases > 1:
@@ -58,7 +58,7 @@ def floor_power(n: int) -> int:
 
 def is_ragged(demand: Demand, vector: int) -> bool:
     """Whether a run's first and last vectors may hang over its ends."""
-    return not demand.across and demand.factor < vector
+    return demand.factor < vector
 
 
 def row_vectors(demand: Demand, vector: int) -> int:
@@ -75,7 +75,8 @@ def overhang(demand: Demand, vector: int) -> int:
 
 
 def tile_columns(demand: Demand, plan: Plan) -> int:
-    return plan.width * (plan.vector if demand.across else 1)
+    """Where rows start off the vector grid, a tile needs one more vector than its columns would fill."""
+    return (plan.width - is_ragged(demand, plan.vector)) * plan.vector if demand.across else plan.width
 
 
 def tiles(demand: Demand, plan: Plan) -> int:
@@ -101,7 +102,7 @@ def shared_bytes(demand: Demand, plan: Plan) -> int:
     total = plan.stash * plan.threads * plan.vector * demand.held
     total += columns * staging_pitch(plan, 1) * demand.staged
     if not is_direct(demand, plan):
-        partials = columns * exchange_pitch(plan) if demand.across else plan.threads // 32
+        partials = plan.width * plan.vector * exchange_pitch(plan) if demand.across else plan.threads // 32
         results = columns // demand.fold
         total += demand.state * (partials + (results + 8) * plan.parts * (plan.team is Team.CLUSTER))
         total += demand.column_state * results

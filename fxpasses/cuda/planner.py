@@ -56,18 +56,25 @@ def candidates(demand: Demand, limits: Limits) -> Iterator[Plan]:
         for width, height in dict.fromkeys(_blocks(demand, vector)):
             for plan in dict.fromkeys(spread(demand, Plan(vector, width, height, 1, 1), limits)):
                 if (shared_bytes(demand, plan) + 1024) * max(plan.resident, 1) <= limits.shared:
-                    yield plan
+                    yield from _prefetching(demand, plan, limits)
+
+
+def _prefetching(demand: Demand, plan: Plan, limits: Limits) -> Iterator[Plan]:
+    yield plan
+    if 0 < plan.slots < tiles(demand, plan) and not is_ragged(demand, plan.vector):
+        item = plan.slots * plan.parts * plan.threads * plan.vector * max(demand.phases[0].read, 1)
+        for items in {min(int(limits.l2 / share / item), plan.items) for share in (2.2, 4.5)} - {0}:
+            yield replace(plan, prefetch=items)
 
 
 def _vectors(demand: Demand) -> list[int]:
     _, narrowest, widest = demand.itemsizes
     full = min(16 // narrowest, 32 // widest)
     whole = min(full, demand.factor)
-    ragged = [full] if not demand.across and not demand.crosswise and demand.run >= 2 * full else []
-    # A single lane is the last resort: it fits any segment.
-    return list(
-        dict.fromkeys([*ragged, whole, max(whole // 2, 1), *([1] if demand.segment * demand.fold > 32 else [])])
-    )
+    skews = demand.run == demand.columns and not demand.staged
+    ragged = [full] if (skews or not demand.across) and not demand.crosswise and demand.run >= 2 * full else []
+    last_resort = [1] if demand.segment * demand.fold > 32 else []  # a single lane fits any segment
+    return list(dict.fromkeys([*ragged, whole, max(whole // 2, 1), *last_resort]))
 
 
 def _blocks(demand: Demand, vector: int) -> Iterator[tuple[int, int]]:
@@ -79,19 +86,20 @@ def _blocks(demand: Demand, vector: int) -> Iterator[tuple[int, int]]:
             heights += [ceil_div(rows, 32 * items) * 32 for items in (1, 2, 3, 4) if demand.state]
             for height in heights:
                 width = min(threads // height // group * group, demand.columns)
-                few = rows <= MAX_REGISTER_ITEMS * height or height >= min(32, threads // group // 2)
+                few = rows <= MAX_REGISTER_ITEMS * height or height >= min(32, threads // group // 2) or demand.crossed
                 if width and few and (height < 2 * rows or width * height == BUNDLE_THREADS):
                     yield width, height
             continue
         step = group // math.gcd(group, vector)
-        total = demand.columns // vector
-        for target in (2, 4, 8, 16, 32, 64, 128, threads):
+        total, skewed = ceil_div(demand.columns, vector), is_ragged(demand, vector)
+        for target in (2, 4, 8, 16, 32, 64, 128, threads // vector, threads):
             # Equal tiles leave no thread idle in the last one.
-            for width in (target, ceil_div(total, ceil_div(total, target))):
-                width = min(ceil_div(width, step) * step, total)
-                if 0 < width <= threads:
-                    yield width, threads // width if not demand.state else min(threads // width, max(rows, vector))
-        if demand.state and group == 1:
+            for width in (target - skewed, ceil_div(total, ceil_div(total, max(target - skewed, 1)))):
+                width = min(ceil_div(width, step) * step, total) + skewed
+                height = min(threads // width, max(rows, vector) if demand.state else threads)
+                if height := height - height % vector * skewed:
+                    yield width, height
+        if demand.state and group == 1 and not skewed:
             yield min(threads, total), 1
 
 
@@ -138,7 +146,7 @@ def _reducing_plans(demand: Demand, block: Plan, limits: Limits) -> Iterator[Pla
         # Several rounds, each over fewer tiles, can hold on chip what one round could not.
         on_chip = limits.processors * limits.shared * 0.8
         needed = ceil_div(demand.columns * demand.rows * demand.held, int(on_chip))
-        for rounds in {1, max(needed, 1), max(needed // 2, 1)}:
+        for rounds in {1, max(needed, 1), max(needed // 2, 1), 2 * needed or 1}:
             slots = ceil_div(count, rounds)
             if (parts := min(blocks // slots, rows)) > 1:
                 partials = parts * tile_columns(demand, block) // demand.fold * demand.state

@@ -37,6 +37,7 @@ class Fetch:
     varies: bool
     unpack: str = ""
     copy: str | None = None  # starts an asynchronous copy to {} in shared memory instead
+    address: str | None = None  # of a vector that is sure to lie inside its tensor
 
 
 def lane_axis(lanes: int) -> Poly:
@@ -184,14 +185,15 @@ class Scope:
             if rest and modulus == word:  # load the aligned words around it
                 first, aligned, lanes, unpack = first - rest, word, lanes + word, f".unpack<{lanes}, {rest}>()"
             if aligned == word or aligned * access.dtype.itemsize >= 4:
-                at = f"{pointer} + {frame.text(first)}"
-                if self.ragged or mask_varies or lanes > self.lanes:
+                at = inside = f"{pointer} + {frame.text(first)}"
+                if overhangs := self.ragged or mask_varies or lanes > self.lanes:
                     at = f"{pointer}, (I){frame.text(first)}, (I){frame.text(frame.size(span_of(access.tensor)))}"
                 at += f", {self.once if access.bytes > SMALL_BYTES else 'false'}"
                 packed, load = f"Packed<{element}, {lanes}>", f"load_vector<{use}, {lanes}, {aligned}>({at})"
                 load = f"{wanted} ? {load} : {packed}()" if wanted and not mask_varies else load
-                copies = aligned == word and lanes == self.lanes and lanes * access.dtype.itemsize >= 4 and not wanted
-                return Fetch(packed, f"{{}} = {load};", True, unpack, f"copy_vector({{}}, {at});" if copies else None)
+                copies = aligned == word and lanes == self.lanes and lanes * access.dtype.itemsize >= 16 and not wanted
+                copy = f"copy_vector({{}}, {at});" if copies else None
+                return Fetch(packed, f"{{}} = {load};", True, unpack, copy, None if overhangs or wanted else inside)
         varies = self.varies(address) or mask_varies
         wanted = self.condition(access.mask, lane_exists=varies)[0]
         load = f"load<{use}>({pointer} + {frame.text(address)})"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import Node
 
 from fxpasses.cuda.emitter import Function, emit
-from fxpasses.cuda.frame import block
+from fxpasses.cuda.frame import block, parameter_type
 from fxpasses.cuda.limits import Limits
 from fxpasses.cuda.plan import Plan, Team
 from fxpasses.cuda.planner import choose_plan
@@ -28,7 +28,7 @@ HEADERS = ("ptx", "types", "math", "vector", "reduce", "half_math", "random")
 class Source:
     """The kernel takes one struct of 8-byte `parameters`, then a pointer to scratch memory if it needs any.
 
-    A parameter is a tensor's pointer, a size, or a scalar value of the IR.
+    The parameters are the kernel's `arguments`, tensors' pointers and scalars, and then the sizes that it needs.
     """
 
     name: str
@@ -64,6 +64,13 @@ def full_text(source: Source) -> str:
     return "\n".join([*map(header, HEADERS), source.code])
 
 
+def arguments(kernel: Kernel) -> list[Node | Value]:
+    """The tensors in device memory, inputs first, and then the scalars."""
+    in_memory = {tensor for region in kernel.regions for tensor in region.tensors}
+    scalars = dict.fromkeys(value for region in kernel.regions for value in region.scalars)
+    return [*(node for node in kernel.inputs if node in in_memory), *kernel.outputs, *scalars]
+
+
 def kernel_symbols(kernel: Kernel) -> list[Symbol]:
     return list(dict.fromkeys(symbol for region in kernel.regions for symbol in region_symbols(region)))
 
@@ -76,41 +83,42 @@ def example_facts(kernel: Kernel) -> Facts:
 def generate(kernel: Kernel, facts: Facts, limits: Limits) -> Source:
     bundled = len(kernel.regions) > 1
     functions = [emit(region, *choose_plan(region, facts, limits, bundled), facts) for region in kernel.regions]
-    return assemble(kernel.regions, functions)
+    return assemble(kernel, functions)
 
 
-def assemble(regions: Sequence[Region], functions: Sequence[Function]) -> Source:
+def assemble(kernel: Kernel, functions: Sequence[Function]) -> Source:
     """Each function gets a range of the blocks. Identical ones are written once."""
-    members: dict[Any, tuple[str, str]] = {}
+    members: dict[Any, int] = {argument: i for i, argument in enumerate(arguments(kernel))}
 
-    def member(parameter: Node | Poly | Symbol | Value, c_type: str) -> str:
+    def member(parameter: Node | Poly | Symbol | Value) -> str:
         key = Poly.of(parameter) if isinstance(parameter, Symbol) else parameter
-        return "a." + members.setdefault(key, (c_type, f"m{len(members)}"))[1]
+        return f"a.m{members.setdefault(key, len(members))}"
 
     definitions: dict[tuple[str, ...], str] = {}
     calls, start, offset = [], ZERO, "0"
     plan, scratch = functions[0].plan, functions[0].frame.scratch_bytes
     for function in functions:
-        parameters: Mapping[Any, tuple[str, str]] = function.frame.parameters
-        declared = ["unsigned block", *map(" ".join, parameters.values()), *["char* scratch"] * bool(scratch)]
+        parameters = function.frame.parameters
+        declared = ["unsigned block", *(f"{parameter_type(p)} {name}" for p, name in parameters.items())]
+        declared += ["char* scratch"] * bool(scratch)
         name = definitions.setdefault((", ".join(declared), *function.lines), f"region{len(definitions)}")
-        args = [f"blockIdx.x - {offset}", *(member(p, c_type) for p, (c_type, _) in parameters.items())]
+        args = [f"blockIdx.x - {offset}", *map(member, parameters)]
         call = f"return {name}({', '.join(args + ['a.scratch'] * bool(scratch))});"
         start += function.blocks
         if function is not functions[-1]:
-            offset = str(start.constant) if start.constant is not None else member(start, "int64")
+            offset = str(start.constant) if start.constant is not None else member(start)
             call = f"if (blockIdx.x < {offset}) {call}"
         calls.append(call)
     lines = ["using namespace fxp;", ""]
     for (declaration, *body), name in definitions.items():
         lines += [*block(f"FXP_DEVICE void {name}({declaration})", body), ""]
-    fields = [f"{c_type} {name};" for c_type, name in members.values()] + ["char* scratch;"] * bool(scratch)
+    fields = [f"{parameter_type(p)} m{i};" for p, i in members.items()] + ["char* scratch;"] * bool(scratch)
     lines += [f"struct Arguments {{ {' '.join(fields)} }};", ""]
     traits = f"__launch_bounds__({plan.threads}{f', {plan.resident}' * bool(plan.resident)})"
     traits += f" __cluster_dims__({plan.parts}, 1, 1)" * (plan.team is Team.CLUSTER)
     lines += block(f'extern "C" __global__ void {traits} KERNEL(const __grid_constant__ Arguments a)', calls)
     code = "\n".join(lines) + "\n"
-    name = f"fxp_{_purpose(regions)}_{hashlib.sha256(code.encode()).hexdigest()[:8]}"
+    name = f"fxp_{_purpose(kernel.regions)}_{hashlib.sha256(code.encode()).hexdigest()[:8]}"
     shared = max(function.frame.shared_bytes for function in functions)
     plans = tuple(function.plan for function in functions)
     return Source(name, code.replace("KERNEL", name), tuple(members), plans, start, shared, scratch)

@@ -34,7 +34,6 @@ def stage(tile: Tile, lines: list[str]) -> dict[Value, str]:
         loader.lines.append(fetch.statement.replace("{}", f"{name}[u]"))
         element = writer.bind(f"{name}[u]{fetch.unpack}", fetch.varies)
         writer.lines.append(writer.each(f"{shared}[x * {pitch} + y * {lanes} + l] = {element};"))
-        column = f"tx * {plan.vector} + l" if plan.vector > 1 else "tx"
-        staged[value] = f"{shared}[({column}) * {pitch} + k * {plan.height} + ty]"
+        staged[value] = f"{shared}[({tile.offset}) * {pitch} + k * {plan.height} + ty]"
     lines += [*unrolled(count, loader.lines), *unrolled(count, writer.lines), "__syncthreads();"]
     return staged

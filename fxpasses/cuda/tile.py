@@ -30,7 +30,7 @@ class Tile:
 
         self.columns = self.extent(layout.columns)
         self.count = frame.pieces(self.columns, tile_columns(demand, plan))
-        if self.ragged:
+        if self.ragged and not layout.across:
             self.run_vectors = frame.pieces(self.extent(layout.run), plan.vector, overhang(demand, plan.vector))
             self.rows = self.extent(layout.looped[: -len(layout.run)]) * self.run_vectors
         else:
@@ -41,6 +41,7 @@ class Tile:
         self.step = plan.height * (plan.parts if self.interleaved else 1)
         self.blocks = (Poly.of(plan.slots) if plan.slots else self.count) * self.parts
         self.valid = self._place_thread()
+        self.placement = self.lines.copy()
 
     def extent(self, axes: Sequence[Axis]) -> Poly:
         return self.frame.size(extent_of(axes))
@@ -59,22 +60,40 @@ class Tile:
 
     def _place_thread(self) -> str | None:
         plan, text, across = self.plan, self.frame.text, self.layout.across
-        units = self.columns // (plan.vector if across else 1)
-        exact = units.multiple_of(plan.width) and (not plan.slots or self.count.multiple_of(plan.slots))
-        exact &= (not plan.slots or self.count.constant is not None) and plan.threads == plan.width * plan.height
-        unit = self.clamped("unit", f"tile * {plan.width} + tx", units, exact, self.lines)
-        self.column = self.coordinates(self.layout.columns, unit * plan.vector + self.lane if across else unit)
-        if not exact:
-            inside = f"thread < {plan.width * plan.height} && tile * {plan.width} + tx < {text(units)}"
-            self.lines.append(f"const bool valid = {inside};")
         stretch = plan.height * (1 if self.interleaved else plan.items)
         self.lines.append(f"const I origin = part * {stretch} + ty;")
+        self.origin = Poly.of(Axis(Poly.of(stretch * plan.parts + plan.threads), "origin"))
+        self.offset = "tx" if plan.vector == 1 else f"tx * {plan.vector} + l"  # a lane's column in the tile
+        if across and self.ragged:
+            exact, inside = False, self._skew()
+        else:
+            units = self.columns // (plan.vector if across else 1)
+            exact = units.multiple_of(plan.width) and (not plan.slots or self.count.multiple_of(plan.slots))
+            exact &= (not plan.slots or self.count.constant is not None) and plan.threads == plan.width * plan.height
+            unit = self.clamped("unit", f"tile * {plan.width} + tx", units, exact, self.lines)
+            self.column = self.coordinates(self.layout.columns, unit * plan.vector + self.lane if across else unit)
+            inside = f"tile * {plan.width} + tx < {text(units)}"
+        if not exact:
+            self.lines.append(f"const bool valid = thread < {plan.width * plan.height} && {inside};")
         items = str(plan.items)
         if self.rows != plan.items * plan.height * plan.parts:
             left = f"quotient((I)({text(self.rows + (self.step - 1))} - origin), (I){self.step})"
             items = f"origin < {text(self.rows)} ? fxp::minimum({left}, (I){plan.items}) : 0"
         self.lines.append(f"const int items = {items if exact else f'!valid ? 0 : {items}'};")
         return None if exact else "valid"
+
+    def _skew(self) -> str:
+        """A thread's rows are a whole number of vectors apart, so the same lanes hang over its tile in all of them."""
+        plan, text, size = self.plan, self.frame.text, tile_columns(self.demand, self.plan)
+        shift = self._misalignment(self.coordinates(self.layout.looped, self.origin))
+        tile = Poly.of(Axis(Poly.of(self.frame.bound(self.count) + plan.slots), "tile"))
+        start = Poly.of(Axis(Poly.of(plan.width), "tx")) * plan.vector - shift
+        self.column = self.coordinates(self.layout.columns, tile * size + start + self.lane)
+        room = f"fxp::minimum((I){text(self.columns - tile * size)}, (I){size}) - start"
+        self.lines.append(f"const int start = {text(start)}, first = fxp::maximum(-start, 0);")
+        self.lines.append(f"const int last = fxp::minimum((I)({room}), (I){plan.vector});")
+        self.offset = "start + l"
+        return "first < last"
 
     def prologue(self) -> list[str]:
         plan, text = self.plan, self.frame.text
@@ -107,7 +126,10 @@ class Tile:
         lines = [f"const I row = origin + k * (I){self.step};"]
         row = ZERO if self.rows == 1 else Poly.of(Axis(self.rows, "row"))
         coordinates = dict(self.column)
-        if self.ragged:
+        if self.ragged and layout.across:
+            row = self.origin + Poly.of(Axis(Poly.of(plan.items), "(I)k")) * self.step
+            coordinates |= self.coordinates(layout.looped, row)
+        elif self.ragged:
             coordinates |= self.coordinates(layout.looped[: -len(layout.run)], row // self.run_vectors)
             start = row % self.run_vectors * plan.vector - self._misalignment(coordinates)
             coordinates |= self.coordinates(layout.run, start + self.lane)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from fxpasses.fusion.ir import fastest_axis
 from fxpasses.fusion.roles import mutates
 from fxpasses.fusion.schedule import Call, Kernel, Schedule
 
@@ -35,8 +34,7 @@ def _is_small(step: Call | Kernel) -> bool:
     if isinstance(step, Call):
         return False
     (region,) = step.regions
-    same_order = all(fastest_axis(access) in (None, *region.axes[-1:]) for access in region.accesses)
-    return not region.reduced and region.bytes <= (MAX_REGION_BYTES if same_order else MAX_REGION_BYTES >> 6)
+    return not region.reduced and region.bytes <= MAX_REGION_BYTES
 
 
 def bundle(schedule: Schedule) -> Schedule:

@@ -25,7 +25,7 @@ _FROM_TORCH = """
     log_sigmoid_forward log_sigmoid_backward sigmoid_backward tanh_backward threshold threshold_backward
     native_dropout_backward logit logit_backward addcmul addcdiv lerp nan_to_num isposinf isneginf
     xlogy special_xlog1py logaddexp logaddexp2 frac sinc deg2rad rad2deg heaviside
-    stack roll select_backward slice_backward pixel_shuffle pixel_unshuffle channel_shuffle
+    stack select_backward slice_backward pixel_shuffle pixel_unshuffle channel_shuffle
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
 """
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = dict(

@@ -90,8 +90,11 @@ OPERATORS: dict[str, Operator] = {
     ),
     # A product with a second reader: contracted into an FMA, its readers would see different numbers.
     "shared_mul": Operator("fxp::rounded_product({0}, {1})", torch.mul, integer="{0} * {1}", packed="mul"),
-    # Good to a few units in the last place of a float: for results that are rounded to half.
-    "fast_exp": Operator("fxp::fast_exp2({0} * 1.4426950408889634f)", torch.exp, cost=3),
+    # Good to about 1e-5 of the result: for results that are rounded to half.
+    **{
+        f"fast_{name}": Operator(f"fxp::fast_{name}({{0}})", getattr(torch, name), cost=cost)
+        for name, cost in (("exp", 3), ("expm1", 8), ("log1p", 8), ("tanh", 10))
+    },
     "fast_div": Operator("fxp::fast_divide({0}, {1})", torch.div, cost=4),
     "fast_div_normal": Operator("{0} * fxp::fast_reciprocal({1})", torch.div, cost=3),
 }

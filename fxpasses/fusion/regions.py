@@ -78,10 +78,8 @@ def _finish(region: Region, roundings: list[Value], build: Builder) -> Region:
     def change(removed: set[Value], value: Value, args: tuple[Value, ...]) -> Value | None:
         if value.op == "cast" and value.args[0] in removed:
             return build.cast(args[0].args[0], value.dtype)
-        if value in approximable and value.op == "exp":
-            return build.apply("fast_exp", *args)
-        if value in approximable and value.op == "div":
-            return build.apply("fast_div_normal" if _at_least_one(value.args[1]) else "fast_div", *args)
+        if value in approximable and (fast := f"fast_{value.op}") in OPERATORS:
+            return build.apply("fast_div_normal" if value.op == "div" and _at_least_one(value.args[1]) else fast, *args)
         return first_sums.get(value)
 
     # A gradient that is rounded only to wait on chip is summed before that: parameters' gradients gain accuracy.

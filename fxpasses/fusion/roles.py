@@ -14,6 +14,8 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 from fxpasses._torch import size_hint
 from fxpasses.fusion.ir import span_of, val
 from fxpasses.fusion.lowering import RULES, Kind, arguments, call_of
+from fxpasses.fusion.operators import OPERATORS
+from fxpasses.fusion.rules.views import divides_index
 from fxpasses.fusion.support import NUMBERS, why_not_fused
 
 aten = torch.ops.aten
@@ -22,6 +24,10 @@ CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 # Limits on what one root inlines. A longer chain is cut, by preference where it has a narrow type.
 SOFT_DEPTH, MAX_DEPTH, MAX_OPERATORS, MAX_LEAVES = 32, 56, 192, 24
 MAX_RECOMPUTED_OPERATORS = 64
+# A dear table, such as rotary sines, is stored if it is too large for threads to keep and is read this often.
+MIN_TABLE, MIN_TABLE_READS = 1 << 12, 1 << 20
+MAX_DIVISIONS = 6  # each reshape that divides an index can double the length of its formula
+MAX_VIEWS = 16  # in a row; a view is never a root, so ATen makes the next one
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class _Tree:
     leaves: frozenset[Node]
     operators: int = 0
     depth: int = 0
+    dear: bool = False  # it gathers, or calls a slow function
+    divisions: int = 0
 
 
 def operands(node: Node) -> list[Node]:
@@ -82,9 +90,13 @@ class Roles:
 
     def base(self, node: Node) -> Node:
         """The node that a chain of folded views starts from."""
-        while self.kinds.get(node) is Kind.VIEW:
-            node = call_of(node).all_input_nodes[0]
-        return node
+        return self._chain(node)[-1]
+
+    def _chain(self, node: Node) -> list[Node]:
+        chain = [node]
+        while self.kinds.get(chain[-1]) is Kind.VIEW:
+            chain.append(call_of(chain[-1]).all_input_nodes[0])
+        return chain
 
     def _classify(self, graph: Graph, device_type: str) -> None:
         for node in graph.nodes:
@@ -101,6 +113,8 @@ class Roles:
                 self.reasons[node] = reason
             elif not all(map(self._is_known, (node, *node.all_input_nodes))):
                 self.reasons[node] = "a size cannot be read from the inputs"
+            elif RULES[node.target].kind is Kind.VIEW and len(self._chain(node.all_input_nodes[0])) > MAX_VIEWS:
+                self.reasons[node] = f"it follows {MAX_VIEWS} other views"
             else:
                 self.kinds[node] = RULES[node.target].kind
 
@@ -153,6 +167,7 @@ class Roles:
         readers: Counter[Node] = Counter()
         fanout: Counter[Node] = Counter()
         reach: Counter[Node] = Counter()  # the most elements of any node that inlines it
+        broadcast: set[Node] = set()
         live: set[Node] = set(self.updates)
         since_mutation: set[Node] = set()
         for node in reversed(graph.nodes):
@@ -171,7 +186,9 @@ class Roles:
                 if rule.kind is Kind.REDUCTION or node.target is aten.copy_.default:
                     self.roots.add(node)
                 inlined = node not in self.roots
-                elements = max(size_hint(val(node).numel()), reach[node] * inlined)
+                own_elements = size_hint(val(node).numel())
+                elements = max(own_elements, reach[node] * inlined)
+                passes_on = inlined and node in broadcast and self._is_transparent(node)
                 own_readers = readers[node] if inlined and self._is_transparent(node) else 1
                 own_fanout = fanout[node] if rule.kind is Kind.VIEW or self._is_cast(node) else 1
                 for position, source in enumerate(self._operands(node)):
@@ -180,14 +197,19 @@ class Roles:
                     readers[source] += own_readers
                     fanout[source] += own_fanout
                     reach[source] = max(reach[source], elements)
+                    if passes_on or 4 * size_hint(val(source).numel()) <= own_elements:
+                        broadcast.add(source)
                     if position == 0 and (rule.rereads or node.target is aten.copy_.default):
                         while self._is_transparent(source) and (rule.rereads or not self._is_cast(source)):
                             source = self._operands(source)[0]
                         self.roots.update([source] if source in self.kinds else [])
         self.shared = {node for node, count in fanout.items() if count > 1}
-        self._limit_inlining([node for node in graph.nodes if node in live and node in self.kinds], readers, reach)
+        nodes = [node for node in graph.nodes if node in live and node in self.kinds]
+        self._limit_inlining(nodes, readers, reach, broadcast)
 
-    def _limit_inlining(self, nodes: list[Node], readers: Counter[Node], reach: Counter[Node]) -> None:
+    def _limit_inlining(
+        self, nodes: list[Node], readers: Counter[Node], reach: Counter[Node], broadcast: set[Node]
+    ) -> None:
         trees: dict[Node, _Tree] = {}
         for node in nodes:
             parts = [_Tree(frozenset([x])) if x in self else trees[x] for x in self._operands(node)]
@@ -195,14 +217,24 @@ class Roles:
                 frozenset().union(*(part.leaves for part in parts)),
                 1 + sum(part.operators for part in parts),
                 1 + max((part.depth for part in parts), default=0),
+                _is_dear(node) or any(part.dear for part in parts),
+                divides_index(node) + max((part.divisions for part in parts), default=0),
             )
             self.leaves[node] = tree.leaves
             if self._is_transparent(node):
                 continue
             too_deep = tree.depth > (SOFT_DEPTH if val(node).dtype.itemsize < 4 else MAX_DEPTH)
+            too_deep |= tree.divisions >= MAX_DIVISIONS
             too_large = too_deep or tree.operators > MAX_OPERATORS or len(tree.leaves) > MAX_LEAVES
-            if too_large or (readers[node] > 1 and not _worth_recomputing(node, tree, reach[node])):
+            elements = size_hint(val(node).numel())
+            repeated = tree.dear and node in broadcast and elements >= MIN_TABLE and reach[node] >= MIN_TABLE_READS
+            if too_large or repeated or (readers[node] > 1 and not _worth_recomputing(node, tree, reach[node])):
                 self.roots.add(node)
+
+
+def _is_dear(node: Node) -> bool:
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    return name in ("index", "gather", "index_select") or (name in OPERATORS and OPERATORS[name].cost >= 20)
 
 
 def _worth_recomputing(node: Node, tree: _Tree, reach: int) -> bool:

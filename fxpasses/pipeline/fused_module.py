@@ -84,7 +84,7 @@ class FusedModule(torch.nn.Module):
 
     def _compile(self, args: tuple[Any, ...]) -> Variant:
         with COMPILE_LOCK:
-            gm = to_aten(GraphModule(self, copy.deepcopy(self.graph)), args)
+            gm = to_aten(GraphModule(self, copy.deepcopy(self.graph)), args, inline_modes=True)
             check_submodule_names(self._compiler.options.math, gm)
             variant = Variant(self, gm, args, self._compiler)
             self._variants = [variant, *self._variants[: MAX_VARIANTS - 1]]

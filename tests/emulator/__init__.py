@@ -2,9 +2,10 @@
 
 import ctypes
 import hashlib
+import struct
 import subprocess
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -83,13 +84,15 @@ class Emulator:
         return tracked
 
     def load(self, sources):
-        return [lambda grid, parameters, source=source: self._start(source, *grid, parameters) for source in sources]
+        return [partial(self._start, source) for source in sources]
 
     def _start(self, source, blocks, parameters):
         assert source.shared_bytes + 1024 <= self.limits.shared and source.cluster <= self.limits.cluster
         if source.cooperative:
             resident = min(self.limits.threads // source.threads, self.limits.shared // (source.shared_bytes + 1024))
             assert blocks <= min(resident, source.plans[0].resident) * self.limits.processors
+        if source.scratch_bytes:
+            parameters += struct.pack("q", self.allocate((source.scratch_bytes,), (1,), torch.uint8).data_ptr())
         ends = []
         for tensor in self._tensors:
             span = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))

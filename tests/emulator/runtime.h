@@ -56,12 +56,14 @@ inline void grid_sync() { emulator_sync(3, true, true); }
 inline void cluster_arrive() { emulator_sync(2, true, false); }
 inline void cluster_announce() { cluster_arrive(); }
 inline void cluster_wait() { emulator_sync(2, false, true); }
-template <int BYTES, bool> void copy_async(void* to, const void* from) { emulator_check(from, BYTES), emulator_copy(to, from, BYTES); }
+inline void prefetch(const void* at) { emulator_check(at, 1); }
+inline void copy_async(void* to, const void* from, bool) { emulator_check(from, 16), emulator_copy(to, from, 16); }
 inline void commit_copies() { emulator_copy(nullptr, nullptr, 0); }
 template <int PENDING> void await_copies() { emulator_await(PENDING); }
 inline void report_bad_index() { emulator_fail("index out of range"); }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float fast_log2(float x) { return log2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_divide(float a, float b) { return a / b; }
 inline float maximum(float a, float b) { return a > b || a != a ? a : b; }

@@ -24,7 +24,7 @@ def kind(demand, plan):
     )
     shape = "direct" if is_direct(demand, plan) else "columns" if demand.across else "rows"
     rounds = 0 < plan.slots < tiles(demand, plan)
-    return plan.team, holding, shape, demand.fold > 1, is_ragged(demand, plan.vector), rounds
+    return plan.team, holding, shape, demand.fold > 1, is_ragged(demand, plan.vector), rounds, plan.prefetch > 0
 
 
 class Forced:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxpasses.fusion.index import ZERO, Index, Poly, dot
+from fxpasses.fusion.index import ZERO, Index, Poly, dot, flatten, product, unflatten
 from fxpasses.fusion.ir import Mask, Value, shape_of, strides_of, val
-from fxpasses.fusion.lowering import Site, lowers, size_argument
+from fxpasses.fusion.lowering import Site, lowers, signed_argument, size_argument
 from fxpasses.fusion.rules.views import index_at, not_a_relayout, position, replaced
 
 aten = torch.ops.aten
@@ -48,7 +48,7 @@ def _cat(site: Site, pieces: list[Node], dim: int) -> Value:
 def _pad(site: Site, x: Node, pad: list[Any], fill: Any) -> Value:
     index, dims = list(site.index), range(-1, -len(pad) // 2 - 1, -1)
     for d, before in zip(dims, pad[::2], strict=True):
-        index[d] -= size_argument(before)
+        index[d] -= signed_argument(before)
     return read_inside(site, x, tuple(index), dims, site.operand(fill))
 
 
@@ -59,13 +59,13 @@ def exact_quotient(at: Poly, step: Poly | int) -> tuple[Poly, Mask]:
 
 @lowers(aten.slice_scatter.default)
 def _slice_scatter(site: Site, base: Node, piece: Node, dim: int, start: Any, end: Any, step: Any) -> Value:
-    at, whole = exact_quotient(site.index[dim] - position(start, shape_of(base)[dim]), size_argument(step))
+    at, whole = exact_quotient(site.index[dim] - position(start, base, dim), size_argument(step))
     return read_inside(site, piece, replaced(site.index, dim, at), [dim], site.operand(base), whole)
 
 
 @lowers(aten.select_scatter.default)
 def _select_scatter(site: Site, base: Node, piece: Node, dim: int, at: Any) -> Value:
-    distance = site.index[dim] - position(at, shape_of(base)[dim])
+    distance = site.index[dim] - position(at, base, dim)
     here = (distance, -distance)
     return site.within(here, lambda inner: inner.read(piece, replaced(site.index, dim)), site.operand(base))
 
@@ -86,6 +86,16 @@ def _flip(site: Site, x: Node, dims: list[int]) -> Value:
     return site.read(x, [shape_of(x)[d] - 1 - i if d in flipped else i for d, i in enumerate(site.index)])
 
 
+@lowers(aten.roll.default)
+def _roll(site: Site, x: Node, shifts: Any, dims: Any) -> Value:
+    shifts, dims = ([n] if isinstance(n, int | Node) else n for n in (shifts, dims))
+    shape = shape_of(x) if dims else (product(shape_of(x)),)  # with no dimension, it rolls the flattened tensor
+    index = list(site.index) if dims else [flatten(site.index, shape_of(x))]
+    for shift, d in zip(shifts, dims or [0], strict=True):
+        index[d] = (index[d] + shape[d] - size_argument(shift)) % shape[d]
+    return site.read(x, index if dims else unflatten(index[0], shape_of(x)))
+
+
 @lowers(aten.repeat.default, rereads=True)
 def _repeat(site: Site, x: Node, repeats: Any) -> Value:
     shape = shape_of(x)
@@ -93,7 +103,7 @@ def _repeat(site: Site, x: Node, repeats: Any) -> Value:
 
 
 def _triangle(sign: int, site: Site, x: Node, diagonal: Any) -> Value:
-    above = site.index[-1] - site.index[-2] - size_argument(diagonal)
+    above = site.index[-1] - site.index[-2] - signed_argument(diagonal)
     return site.within((above * sign,), lambda inner: inner.operand(x), site.operand(0))
 
 
