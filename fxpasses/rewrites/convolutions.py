@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from fxpasses.passes.batch_norm_calls import batch_norm_call
 from fxpasses.passes.builder import Builder
 from fxpasses.passes.dtypes import HALF_TYPES
 from fxpasses.passes.operators import operator_name
@@ -66,7 +67,10 @@ def use_channels_last(gm: GraphModule, device_type: str, fusible: Predicate) -> 
                 copies[image] = build(aten.clone.default, image, memory_format=torch.channels_last)
         return build(node.target, *(copies.get(image, image) for image in images), *node.args[len(images) :])
 
-    Relayout(gm, rewrite, lambda node: fusible(node) or operator_name(node.target) in FOLLOW_THEIR_INPUT).run()
+    def takes_any_layout(node: Node) -> bool:
+        return fusible(node) or operator_name(node.target) in FOLLOW_THEIR_INPUT or batch_norm_call(node) is not None
+
+    Relayout(gm, rewrite, takes_any_layout).run()
 
 
 def _is_half_2d(node: Node) -> bool:

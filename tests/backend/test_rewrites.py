@@ -141,6 +141,16 @@ def test_an_nchw_network_trains_in_channels_last(fusing):
     fusing.assert_fused("forward", "backward")
 
 
+def test_batch_norm_and_pooling_stay_in_channels_last(fusing):
+    layers = nn.Conv2d(3, 72, 3), nn.BatchNorm2d(72), nn.SiLU(), nn.AvgPool2d(2), nn.Conv2d(72, 8, 1)
+    model = Autocast(nn.Sequential(*layers)).to(fusing.device)
+    assert_like_eager(fusing.compile, model, fusing.randn(4, 3, 10, 10))
+    tensors = [t.meta["val"] for g in fusing.graphs for region in g.program.schedule.regions for t in region.tensors]
+    activations = [x for x in tensors if x.shape[:2] == (4, 72)]
+    assert activations
+    assert all(x.stride(1) == 1 for x in activations)
+
+
 def test_equal_casts_are_made_once_unless_returned():
     def fn(x, w):
         return x.half() @ w, x.half() @ w.t(), x.half(), x.half()
