@@ -69,15 +69,16 @@ class Compiler:
         self, module: torch.nn.Module, inputs: Sequence[Any], resident: Collection[int] = ()
     ) -> Callable[..., Any]:
         """For a module with flat inputs and outputs, whose caller guards them. `resident` inputs seldom move."""
-        direct = []
+        direct, examples = [], list(inputs)
 
         def inference(gm: GraphModule, _: object) -> Boxed:
             run = self._compile("inference", gm, resident)
-            direct.append(without_wrappers(run, gm, inputs))
+            direct.append(without_wrappers(run, gm, examples))
             return run
 
         settings = self._aot_settings(lambda kind, gm, _: self._compile(kind, gm, resident))
         wrapped = aot_compile(module, inputs, settings | {"inference_compiler": inference})
+        examples.clear()  # AOTAutograd keeps `inference`, which would keep these tensors alive
         return next(filter(None, direct), wrapped)
 
     def aot_options(self) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """torch.compile as users drive it."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -190,3 +192,13 @@ def test_decomposed_operators_keep_eagers_strides(fusing, layer):
     with torch.no_grad():
         assert_like_eager(fusing.compile, layer.to(fusing.device), x)
     fusing.assert_fused("inference")
+
+
+def test_the_first_call_s_inputs_are_not_kept(place):
+    compiled, x = place.compile(gate), place.randn(4, 8, grad=True) * 2
+    compiled(x, x + 1)
+    watched = weakref.ref(x)
+    del x
+    gc.collect()
+    assert watched() is None
+    place.assert_fused("forward")
