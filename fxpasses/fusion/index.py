@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, order=True)
 class Symbol:
-    """A positive factor of a size that is known only at run time."""
+    """A factor of a size that is known only at run time. It is never negative."""
 
     name: str
     expr: Any = field(compare=False)
@@ -281,7 +281,8 @@ def size(n: int | torch.SymInt) -> Poly:
 def _factorise(expr: Any, shape_env: Any) -> Poly:
     number, factors = sympy.factor(expr).as_coeff_mul()
     powers = [factor.as_base_exp() for factor in factors]
-    if not (number.is_Integer and all(n.is_Integer and n > 0 for _, n in powers)):
+    vanishes = expr.xreplace(shape_env.backed_var_to_val) == 0  # then the example does not show its factors' signs
+    if vanishes or not (number.is_Integer and all(n.is_Integer and n > 0 for _, n in powers)):
         number, powers = 1, [(expr, 1)]
     result = Poly.of(int(number))
     for base, n in powers:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxpasses.fusion.builder import Builder, Number
 from fxpasses.fusion.index import ZERO, Index, Indirect, Poly, dot, flatten, size
@@ -63,6 +64,12 @@ def _parameters(target: Any) -> list[tuple[str, Any]]:
 
 def size_argument(arg: Node | int) -> Poly:
     return size(val(arg) if isinstance(arg, Node) else arg)
+
+
+def signed_argument(arg: Node | int) -> Poly:
+    """A number whose sign may change between calls, as the difference of two that are never negative."""
+    n = val(arg) if isinstance(arg, Node) else arg
+    return size(n) if statically_known_true(n >= 0) else size(torch.sym_max(n, 0)) - size(torch.sym_max(-n, 0))
 
 
 def reduced_dims(node: Node) -> tuple[Node, list[int]]:

@@ -1,6 +1,7 @@
 """Options of the long searches, and their counts. Without --search, each suite runs its quick seeded slice."""
 
 import json
+import os
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -61,6 +62,11 @@ def search(request, end_of_search):
     yield search
     suite = f"{request.node.originalname} on {request.node.callspec.params['target']}"
     request.node.user_properties.append(("counts", json.dumps([suite, search.counts])))
+    if hasattr(request.config, "workerinput") and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)  # a device fault fails every later test in this process, so let xdist start another
 
 
 def pytest_runtest_logreport(report):

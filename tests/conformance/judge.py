@@ -1,6 +1,7 @@
 """Runs a function forward and backward, and judges what it gave: by eager's metadata and float64's values."""
 
 import torch
+from functorch.compile import aot_function
 from torch.fx.traceback import preserve_node_meta
 from torch.utils._pytree import tree_leaves
 
@@ -9,12 +10,10 @@ from fxpasses.pipeline.compiler import Compiler
 from tests.kernels.support import TARGETS
 
 
-def without_dynamo(fn, target, graphs, **options):
+def without_dynamo(fn, target, graphs, dynamic=False, **options):
     """The backend behind AOTAutograd alone, which takes half the time. Each compiled graph is added to `graphs`."""
-    from functorch.compile import aot_function
-
     compiler = Compiler(Options(**options), TARGETS[target]() if isinstance(target, str) else target, graphs.append)
-    compiled = aot_function(fn, **compiler.aot_options())
+    compiled = aot_function(fn, dynamic=dynamic, **compiler.aot_options())
 
     def run(*inputs):
         with preserve_node_meta():  # tells a decomposition's casts from the user's
@@ -78,15 +77,15 @@ def largest(x):
     return x.abs().nan_to_num(0, 0, 0).max().item() if x.numel() else 0.0
 
 
-def faults(ours, eager, exact, noise):
-    """`noise(name)` is the absolute error that the arithmetic may add, beyond eager's and the result's rounding."""
+def faults(ours, eager, exact, noise, spread=largest):
+    """An element may be off by a rounding, twice the `spread` of eager's errors, and `noise(name)`."""
     if ours.keys() != eager.keys():
         return [f"it gives {list(ours)}, not {list(eager)}"]
-    found = ((name, _fault(name, ours[name], want, exact.get(name, want), noise)) for name, want in eager.items())
+    found = ((name, _fault(name, ours[name], want, exact[name], noise, spread)) for name, want in eager.items())
     return [f"{name} {fault}" for name, fault in found if fault]
 
 
-def _fault(name, got, want, exact, noise):
+def _fault(name, got, want, exact, noise, spread):
     if (got.dtype, got.shape, got.device) != (want.dtype, want.shape, want.device):
         return f"is {got.dtype} {list(got.shape)} on {got.device}, not {want.dtype} {list(want.shape)} on {want.device}"
     if name.startswith("output") and layout(got) != layout(want):
@@ -99,7 +98,7 @@ def _fault(name, got, want, exact, noise):
         limits, rounded = torch.finfo(want.dtype), exact.cpu().to(want.dtype).double()
         got, want, exact = got.double(), want.double(), exact.cpu().double()
         rounding = (exact.abs() + limits.tiny) * limits.eps * (1 if limits.bits < 32 else 4)
-        excess = ((got - exact).abs() - 2 * largest(want - exact) - rounding).where(exact.isfinite(), torch.inf)
+        excess = ((got - exact).abs() - 2 * spread((want - exact).abs().nan_to_num(0, 0, 0)) - rounding).where(exact.isfinite(), torch.inf)
         wrong &= ~((excess <= 0) | (got == rounded) | (got.isnan() & (want.isnan() | exact.isnan())))
         if wrong.any():
             wrong &= ~(excess <= noise(name))

@@ -57,6 +57,8 @@ class Sample:
     fn: object
     tensors: list
     traits: list  # counted
+    symbolic: bool = False  # its sizes are arguments of the kernels
+    elementwise: bool = False  # a large element excuses no error in another
     eager: dict = field(default_factory=dict)
     exact: dict = field(default_factory=dict)
 
@@ -91,6 +93,8 @@ class Sample:
         """A few roundings, in the type that is computed in, of the largest number that goes in or comes out."""
         floats = [x for x in self.eager.values() if x.is_floating_point()]
         computed = torch.float64 if all(x.dtype == torch.float64 for x in floats) else torch.float32
+        if self.elementwise:
+            return 8 * torch.finfo(computed).eps * self.exact[name].cpu().abs().clamp(min=1)
         scale = max(
             [1.0, judge.largest(self.exact[name]), *(min(judge.largest(x.double()), 100) for x in self.tensors)]
         )
@@ -109,7 +113,7 @@ def run_samples(samples, target, search, most=None):
                 continue
             batch.append(sample)
             taken += 1
-            if len(batch) == BATCH or taken == most or (len(batch) >= 3 and not search.has_time):
+            if sample.symbolic or len(batch) == BATCH or taken == most or (len(batch) >= 3 and not search.has_time):
                 failures += _run_batch(batch, target, search.counts)
                 batch = []
                 if taken == most or not search.has_time:
@@ -140,7 +144,7 @@ def _run_batch(batch, target, counts):
         return []
     graphs, failures = [], []
     try:
-        results = _observe_batch(judge.without_dynamo(_together(batch), target, graphs), batch)
+        results = _observe_batch(judge.without_dynamo(_together(batch), target, graphs, batch[0].symbolic), batch)
     except Exception:
         if len(batch) > 1:
             half = len(batch) // 2
@@ -152,7 +156,7 @@ def _run_batch(batch, target, counts):
         counts["failed"] += 1
         return [f"{batch[0].description}: {traceback.format_exc(-5)}"]
     for number, (sample, ours) in enumerate(zip(batch, results, strict=True)):
-        faults = judge.faults(ours, sample.eager, sample.exact, sample.noise)
+        faults = judge.faults(ours, sample.eager, sample.exact, sample.noise, abs if sample.elementwise else judge.largest)
         failures += [f"{sample.description}: {fault}" for fault in faults]
         counts.update(["failed"] if faults else _outcome(number, graphs))
         counts.update(f"samples: {trait}" for trait in sample.traits)
@@ -164,7 +168,8 @@ def _untraceable(sample):
     """Whether AOTAutograd fails on it with no backend at all."""
     if not hasattr(sample, "untraceable"):
         try:
-            _observe_batch(aot_function(_together([sample]), nop, keep_inference_input_mutations=True), [sample])
+            traced = aot_function(_together([sample]), nop, keep_inference_input_mutations=True, dynamic=sample.symbolic)
+            _observe_batch(traced, [sample])
             sample.untraceable = False
         except Exception:
             sample.untraceable = True

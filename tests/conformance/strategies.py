@@ -125,6 +125,7 @@ class Writer:
             f"{x}.reshape({x}.shape[::-1])",
             f"{x}.chunk(2, {d})[-1]",
             f"{x}.contiguous()",
+            *[f"{x}.diagonal({int(shape[e] > 1)}, {d}, {e})"] * (d != e),
             *(f"{x}.unflatten({d}, (-1, {n}))" for n in (2, 3, 8) if shape[d] % n == 0),
         ]
         self.line(self.pick(options), x.exact, rounds=False)
@@ -140,7 +141,8 @@ class Writer:
 
     def normalise(self, x):
         options = [f"{x}.softmax({self.dim(x)})", f"{x}.log_softmax({self.dim(x)})"]
-        options += [f"F.layer_norm({x}, {x}.shape[-1:], eps=0.1)"]
+        options += [f"F.layer_norm({x}, {x}.shape[-1:], eps=0.1)", f"F.rms_norm({x}, {x}.shape[-1:], eps=0.1)"]
+        options += [f"F.group_norm({x}, 2, eps=0.1)"] * (x.tensor.ndim > 2 and x.tensor.shape[1] % 4 == 0)
         if x.tensor.ndim > 1 and x.tensor.numel() > x.tensor.shape[1]:
             options += [f"F.batch_norm({x}, None, None, training=True, eps=0.1)"]
         self.line(self.pick(options), False)
@@ -170,6 +172,13 @@ class Writer:
             x.tensor.ndim > 1
         )
         self.line(self.pick(options), x.exact)
+
+    def pool(self, x):
+        if x.tensor.ndim not in (3, 4) or min(x.tensor.shape[-2:]) < 2:
+            return self.reduce(x)
+        window = self.pick(["2", "3, 2, 1", "3, 1, 1", "2, ceil_mode=True"])
+        name = self.pick(["avg"] + ["max"] * self.may_bend(x))
+        self.line(f"F.{name}_pool2d({x}, {window})", x.exact and name == "max")
 
     def cat(self, x):
         d = self.dim(x)
@@ -210,6 +219,7 @@ KINDS = [
     "normalise",
     "count",
     "move",
+    "pool",
     "cat",
     "gather",
     "update",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from fxpasses.fusion.ir import Value, shape_of, strides_of, val
 from fxpasses.fusion.lowering import Kind, Site, call_of, lowers, size_argument
 
 aten = torch.ops.aten
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
 
 
 def replaced(index: Sequence[Poly], dim: int, *new: Poly) -> Index:
@@ -25,17 +28,24 @@ def inserted(index: Index, dim: int, new: Poly) -> Index:
     return (*index[:dim], new, *index[dim:])
 
 
-def position(arg: Node | int | None, extent: Poly) -> Poly:
-    """A Python index, which may count from the end, clamped as a slice clamps it."""
-    start = ZERO if arg is None else size_argument(arg)
-    start = start + extent if start.hint < 0 else start
-    return ZERO if start.hint < 0 else extent if start.hint > extent.hint else start
+def position(arg: Node | int | None, x: Node, dim: int) -> Poly:
+    """A Python index, which may count from the end, clamped as a slice clamps it. The comparisons become guards."""
+    start, extent = val(arg) if isinstance(arg, Node) else arg or 0, val(x).shape[dim]
+    if start < 0:
+        return ZERO if -start > extent else size(extent) - size(-start)
+    return size(extent if start > extent else start)
+
+
+def divides_index(node: Node) -> bool:
+    """Whether it is a reshape that joins dimensions of its source, so that reading it takes a division."""
+    if node.target not in (*_RESHAPES, aten.as_strided.default):
+        return False
+    old, new = ({1, *accumulate((n.hint for n in shape_of(x)), mul)} for x in (node.all_input_nodes[0], node))
+    return not old <= new
 
 
 @lowers(
-    aten.view.default,
-    aten._unsafe_view.default,
-    aten._reshape_alias.default,
+    *_RESHAPES,
     aten.unsqueeze.default,
     aten.squeeze.default,
     aten.squeeze.dim,
@@ -94,13 +104,13 @@ def _broadcast_in_dim(site: Site, x: Node, shape: Any, dims: Sequence[int]) -> V
 
 @lowers(aten.slice.Tensor, kind=Kind.VIEW)
 def _slice(site: Site, x: Node, dim: int, start: Any, end: Any, step: Any) -> Value:
-    at = position(start, shape_of(x)[dim]) + site.index[dim] * size_argument(step)
+    at = position(start, x, dim) + site.index[dim] * size_argument(step)
     return site.read(x, replaced(site.index, dim, at))
 
 
 @lowers(aten.select.int, kind=Kind.VIEW)
 def _select(site: Site, x: Node, dim: int, at: Any) -> Value:
-    return site.read(x, inserted(site.index, dim, position(at, shape_of(x)[dim])))
+    return site.read(x, inserted(site.index, dim, position(at, x, dim)))
 
 
 @lowers(aten.diagonal.default, kind=Kind.VIEW)
