@@ -33,6 +33,8 @@ from torch.utils._pytree import tree_leaves
 from workloads import WORKLOADS, Workload
 
 ROTATE_BYTES = 200e6  # four times an H100's L2
+BACKENDS = """eager, fuse (fxpasses.fuse), or a torch.compile backend, which may end in :MODE, :OPTION=VALUE,
+:dynamic (every size is symbolic) or :batch (the first one is)"""
 COLUMNS = ["workload", "backend", "first_s", "kernels", "wall_us", "gpu_us", "error", "floor_us", "failed"]
 
 
@@ -81,6 +83,11 @@ def build(workload: Workload, backend: str, inputs: list[Tensor]) -> Callable[..
     # Dynamo keeps its cache on the code object, so a copy keeps the rows apart.
     fn: Any = workload.fn
     copy = types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+    if backend.endswith(":batch"):
+        for x in inputs:
+            if x.shape == inputs[0].shape:
+                torch._dynamo.mark_dynamic(x, 0)
+        return compiled(copy, backend.removesuffix(":batch"), fullgraph=True)
     return compiled(copy, backend, dynamic=False, fullgraph=True)
 
 
@@ -152,7 +159,7 @@ def copy_bytes_per_us() -> float:
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("backends", nargs="+", help="eager, fuse (fxpasses.fuse), or BACKEND[:MODE] of torch.compile")
+    parser.add_argument("backends", nargs="+", help=BACKENDS)
     parser.add_argument("--only", default="", help="regex on 'family name'")
     runner.add_arguments(parser)
     return parser

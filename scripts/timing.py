@@ -56,6 +56,13 @@ def kernels_of(call: Call) -> list[tuple[str, float]]:
 
 
 def compiled(fn: Any, backend: str, **settings: Any) -> Any:
-    """`backend` is eager, or BACKEND[:MODE] of torch.compile."""
-    name, _, mode = backend.partition(":")
-    return fn if name == "eager" else torch.compile(fn, backend=name, mode=mode or None, **settings)
+    """`backend` is eager, or a torch.compile backend with at most one of :MODE, :OPTION=VALUE and :dynamic."""
+    name, _, variant = backend.partition(":")
+    option, _, value = variant.partition("=")
+    if value:
+        settings["options"] = {option: value}
+    elif variant == "dynamic":
+        settings["dynamic"] = True
+    elif variant:
+        settings["mode"] = variant
+    return fn if name == "eager" else torch.compile(fn, backend=name, **settings)

@@ -1,7 +1,6 @@
 """torch.compile as users drive it."""
 
 import copy
-import gc
 import weakref
 
 import pytest
@@ -199,6 +198,5 @@ def test_the_first_call_s_inputs_are_not_kept(place):
     compiled(x, x + 1)
     watched = weakref.ref(x)
     del x
-    gc.collect()
     assert watched() is None
     place.assert_fused("forward")
