@@ -85,8 +85,8 @@ def build(workload: Workload, backend: str, inputs: list[Tensor]) -> Callable[..
     copy = types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
     if backend.endswith(":batch"):
         for x in inputs:
-            if x.shape == inputs[0].shape:
-                torch._dynamo.mark_dynamic(x, 0)
+            if len(x) == len(inputs[0]):
+                torch._dynamo.maybe_mark_dynamic(x, 0)
         return compiled(copy, backend.removesuffix(":batch"), fullgraph=True)
     return compiled(copy, backend, dynamic=False, fullgraph=True)
 

@@ -22,6 +22,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import blocks
 import sweep
 import torch
 import workloads
@@ -44,10 +45,6 @@ from fxpasses.options import Options
 from fxpasses.pipeline.compiler import Compiler
 
 POOL_BYTES, ROTATE_BYTES = 12 << 30, 300e6
-# Batch and channels, then side, of common convolutional networks' activations.
-STAGES = [(64, 32, 112), (64, 64, 56), (64, 144, 56), (64, 512, 28), (64, 40, 28), (64, 1024, 14), (64, 112, 14)]
-RESIDUALS = [(64, 512, 28, 28), (64, 2048, 7, 7), (64, 24, 56, 56)]
-
 
 @dataclass
 class Trial:
@@ -89,14 +86,7 @@ def regions_of(workload: workloads.Workload) -> list[Region]:
 
 
 def all_workloads(seeds: list[int]) -> list[workloads.Workload]:
-    stages = [workloads.batch_norm(workloads.bn_silu, (n, c, side, side), nhwc=True) for n, c, side in STAGES]
-    stages += [workloads.batch_norm(workloads.bn_add_relu, shape, nhwc=True, activations=2) for shape in RESIDUALS]
-    drawn = [workload for seed in seeds for workload in sweep.draw(seed, 24)]
-    return [
-        *workloads.WORKLOADS,
-        *(workloads.with_backward(stage, len(stage.fn.__code__.co_varnames) - 2) for stage in stages),
-        *drawn,
-    ]
+    return [*workloads.WORKLOADS, *blocks.BLOCKS, *(workload for seed in seeds for workload in sweep.draw(seed, 24))]
 
 
 def list_trials(args: argparse.Namespace) -> Iterator[Trial]:

@@ -38,7 +38,8 @@ def layouts(region: Region) -> Iterator[Layout]:
     yield _layout(region, (), (), region.axes, across=False)
     if transposed := _transposed(region):
         yield transposed
-    elif kept := _costliest_broadcast(region):
+        return
+    for kept in _broadcast_axes(region):
         yield from _split(region, frozenset(region.axes) - kept)
 
 
@@ -68,10 +69,10 @@ def _split(region: Region, loop: frozenset[Axis]) -> Iterator[Layout]:
             yield _layout(region, kept, folded, looped[: -len(folded)], across=True)
 
 
-def _costliest_broadcast(region: Region) -> frozenset[Axis] | None:
-    """The axes of the most values that are broadcast. A thread that keeps to those computes each once."""
+def _broadcast_axes(region: Region) -> list[frozenset[Axis]]:
+    """The axes of the most values that are broadcast. A thread that keeps to those computes each value once."""
     counts = Counter(value.axes for value in region.values if 0 < len(value.axes) < len(region.axes))
-    return max(counts, key=counts.__getitem__, default=None)
+    return [axes for axes, _ in counts.most_common(2)]
 
 
 def _transposed(region: Region) -> Layout | None:

@@ -137,8 +137,9 @@ def _approximable(region: Region) -> set[Value]:
             smooth = value.op in ("cast", "field") and value.dtype.is_floating_point
         if not smooth or (value in exact and not (value.op == "cast" and is_narrow(value.dtype))):
             exact.update(value.args)
-    everywhere = frozenset(region.axes)
-    return {v for v in region.values if v not in exact and v.dtype == torch.float32 and v.axes == everywhere}
+    # One value for each channel costs nothing, and forward and backward must agree on it.
+    many = (value for value in region.values if len(value.axes) >= min(2, len(region.axes)))
+    return {value for value in many if value not in exact and value.dtype == torch.float32}
 
 
 def _at_least_one(value: Value) -> bool:
