@@ -100,7 +100,8 @@ def check_inputs(run: Boxed, gm: GraphModule) -> Boxed:
         if (key := signature([args[i] for i in traced])) not in accepted:
             fix = "compile it again for such inputs, or use torch.compile"
             for i, tensor in traced.items():
-                if not _fits(args[i], tensor):
+                is_token = args[i] is None and tensor.shape == (0,)  # it only orders the operators that have effects
+                if not (is_token or _fits(args[i], tensor)):
                     given, built = describe(args[i], True), describe(tensor, True)
                     raise GraphError(f"input {i} is {given}, but the graph was compiled for {built}; {fix}")
             if shapes and guards and not shapes.evaluate_guards_expression(guards, [args[i] for i in symbolic]):
