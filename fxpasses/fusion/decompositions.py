@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,6 +74,19 @@ def _nll_loss_backward(
     classes = torch.arange(x.shape[dim], device=x.device, dtype=torch.int32).view(-1, *[1] * (x.ndim - dim - 1))
     hit = classes == torch.where(counted, target, -1).to(torch.int32).unsqueeze(dim)
     return torch.where(hit, grad.expand(target.shape).unsqueeze(dim), 0).to(x.dtype)
+
+
+def _loss_backward(
+    of_sum: Callable[..., Tensor], grad: Tensor, x: Tensor, y: Tensor, reduction: int, *rest: Any
+) -> Any:
+    """A mean divides by the count. torch multiplies by its reciprocal, which AOTAutograd may fail to trace."""
+    if reduction == 1:
+        grad, reduction = _widen(grad) / x.numel(), 2
+    return of_sum(grad, x, y, reduction, *rest).to(torch.result_type(x, y))
+
+
+for _loss in (aten.mse_loss_backward, aten.smooth_l1_loss_backward, aten.huber_loss_backward):
+    DECOMPOSITIONS[_loss.default] = partial(_loss_backward, DECOMPOSITIONS[_loss.default])
 
 
 @_decomposes(aten._adaptive_avg_pool2d.default)

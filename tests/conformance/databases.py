@@ -2,11 +2,13 @@
 
 import itertools
 import random
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 
+from tests.conformance import exclusions
 from tests.conformance.samples import Sample, is_ours, run_samples
 from tests.kernels.support import GPU
 
@@ -62,6 +64,7 @@ def check_entry(name, of_type, dtypes, exclusion, target, search, most):
         search.counts.update(["entries excluded", f"excluded: {name}, as {exclusion}"])
         return
     samples = _in_turns(of_type, dtypes, random.Random(f"{search.seed} {name}"))
+    samples = (replace(sample, mistraced=name in exclusions.STRIDES) for sample in samples)
     first = list(itertools.islice(samples, 3))
     if not any(used and all(map(is_ours, used)) for used in map(Sample.operators, first)):
         search.counts.update(["entries that we leave alone", f"left alone: {name}"])

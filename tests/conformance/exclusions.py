@@ -20,3 +20,9 @@ _MODULES = {
 OPERATORS, MODULES = (
     {name: reason for reason, names in table.items() for name in names.split()} for table in (_OPERATORS, _MODULES)
 )
+
+# For some layouts torch's fake tensors give these other strides than eager does, and kernels allocate what was traced.
+# Values and dtypes are still compared, and each such sample is counted.
+STRIDES = frozenset(
+    {"copysign", "logaddexp", "logical_and", "logical_or", "logical_xor", "nn.functional.logsigmoid", "nn.LogSigmoid"}
+)

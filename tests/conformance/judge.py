@@ -98,7 +98,9 @@ def _fault(name, got, want, exact, noise, spread):
         limits, rounded = torch.finfo(want.dtype), exact.cpu().to(want.dtype).double()
         got, want, exact = got.double(), want.double(), exact.cpu().double()
         rounding = (exact.abs() + limits.tiny) * limits.eps * (1 if limits.bits < 32 else 4)
-        excess = ((got - exact).abs() - 2 * spread((want - exact).abs().nan_to_num(0, 0, 0)) - rounding).where(exact.isfinite(), torch.inf)
+        excess = ((got - exact).abs() - 2 * spread((want - exact).abs().nan_to_num(0, 0, 0)) - rounding).where(
+            exact.isfinite(), torch.inf
+        )
         wrong &= ~((excess <= 0) | (got == rounded) | (got.isnan() & (want.isnan() | exact.isnan())))
         if wrong.any():
             wrong &= ~(excess <= noise(name))

@@ -59,6 +59,7 @@ class Sample:
     traits: list  # counted
     symbolic: bool = False  # its sizes are arguments of the kernels
     elementwise: bool = False  # a large element excuses no error in another
+    mistraced: bool = False  # see exclusions.STRIDES
     eager: dict = field(default_factory=dict)
     exact: dict = field(default_factory=dict)
 
@@ -89,6 +90,9 @@ class Sample:
         self.eager = judge.observe(self, self.tensors)
         self.exact = judge.observe(self, self.tensors, wide=True)
 
+    def faults(self, ours):
+        return judge.faults(ours, self.eager, self.exact, self.noise, abs if self.elementwise else judge.largest)
+
     def noise(self, name):
         """A few roundings, in the type that is computed in, of the largest number that goes in or comes out."""
         floats = [x for x in self.eager.values() if x.is_floating_point()]
@@ -104,7 +108,7 @@ class Sample:
 def run_samples(samples, target, search, most=None):
     """Returns what went wrong. It takes one batch at least, and stops when its time is spent."""
     failures, batch, taken = [], [], 0
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for sample in samples:
             try:
                 sample.run_in_eager()
@@ -156,7 +160,11 @@ def _run_batch(batch, target, counts):
         counts["failed"] += 1
         return [f"{batch[0].description}: {traceback.format_exc(-5)}"]
     for number, (sample, ours) in enumerate(zip(batch, results, strict=True)):
-        faults = judge.faults(ours, sample.eager, sample.exact, sample.noise, abs if sample.elementwise else judge.largest)
+        faults = sample.faults(ours)
+        if sample.mistraced and any("has strides" in fault for fault in faults):
+            counts["with traced strides that are not eager's"] += 1
+            ours = {name: torch.empty_like(sample.eager[name], dtype=x.dtype).copy_(x) for name, x in ours.items()}
+            faults = sample.faults(ours)
         failures += [f"{sample.description}: {fault}" for fault in faults]
         counts.update(["failed"] if faults else _outcome(number, graphs))
         counts.update(f"samples: {trait}" for trait in sample.traits)
@@ -168,7 +176,9 @@ def _untraceable(sample):
     """Whether AOTAutograd fails on it with no backend at all."""
     if not hasattr(sample, "untraceable"):
         try:
-            traced = aot_function(_together([sample]), nop, keep_inference_input_mutations=True, dynamic=sample.symbolic)
+            traced = aot_function(
+                _together([sample]), nop, keep_inference_input_mutations=True, dynamic=sample.symbolic
+            )
             _observe_batch(traced, [sample])
             sample.untraceable = False
         except Exception:

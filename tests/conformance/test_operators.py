@@ -46,6 +46,13 @@ def test_a_few_samples(name, target, search):
     assert search.counts["fused"]
 
 
+@pytest.mark.parametrize("target", ["evaluator"])
+@pytest.mark.parametrize("name", ["nn.functional.mse_loss", "nn.functional.huber_loss", "flip"])
+def test_a_few_symbolic_sizes(name, target, search):
+    check(name, target, search, most=3, symbolic=True)
+    assert search.counts["fused"]
+
+
 def elementwise():
     return [name for name, op in operators().items() if type(op).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo")]
 

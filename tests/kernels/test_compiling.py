@@ -110,7 +110,7 @@ def assert_reproduces(error):
 
 
 def test_a_compile_failure_names_the_region_and_saves_its_reproducer():
-    (kernel,) = kernels_of(torch.sin, [randn(8)])
+    (kernel,) = kernels_of(torch.sin, [randn(8, dtype=torch.float32)])
     good = source.generate(kernel, source.example_facts(kernel), H100)
     broken = replace(good, code=good.code.replace("sinf", "no_such_function"))
     with pytest.raises(nvrtc.CompileError) as log:
@@ -122,7 +122,7 @@ def test_a_compile_failure_names_the_region_and_saves_its_reproducer():
 def test_a_compile_failure_reaches_the_caller(monkeypatch):
     monkeypatch.setitem(OPERATORS, "sin", replace(OPERATORS["sin"], cuda="no_such_function({0})"))
     with pytest.raises(Exception, match=FxPassesError.__name__) as caught:
-        Compiled(lambda x: x.sin(), "gpu")(randn(8))
+        Compiled(lambda x: x.sin(), "gpu")(randn(8, dtype=torch.float32))
     assert_reproduces(caught.value)
 
 

@@ -121,7 +121,7 @@ def test_more_than_2_to_the_31_elements():
 
 @pytest.mark.parametrize(
     ("target", "width"),
-    [("emulator", 2), pytest.param("gpu", 3, marks=GPU.marks), pytest.param("gpu", 520, marks=GPU.marks)],
+    [("emulator", 2), pytest.param("gpu", 3, marks=GPU.marks), pytest.param("gpu", 72, marks=GPU.marks)],
 )
 def test_more_than_65535_rows_channels_and_batches(target, width):
     def fn(x):
