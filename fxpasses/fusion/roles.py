@@ -15,6 +15,7 @@ from fxpasses._torch import size_hint
 from fxpasses.fusion.ir import span_of, val
 from fxpasses.fusion.lowering import RULES, Kind, arguments, call_of
 from fxpasses.fusion.operators import OPERATORS
+from fxpasses.fusion.offsets import scatters_with_visible_offsets
 from fxpasses.fusion.rules.views import divides_index
 from fxpasses.fusion.support import NUMBERS, why_not_fused
 
@@ -81,6 +82,9 @@ class Roles:
         self.leaves: dict[Node, frozenset[Node]] = {}
         self._operands = cache(operands)
         self._classify(graph, device_type)
+        for scatter in scatters_with_visible_offsets(graph, self.reasons):
+            if self.kinds.pop(scatter, None):
+                self.reasons[scatter] = "a later view counts from the start of its result's storage"
         self._separate_updates(graph)
         self._choose_roots(graph)
 

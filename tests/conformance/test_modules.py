@@ -50,5 +50,5 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.mark.search
-def test_module(name, target, search):
+def test_module_database(name, target, search):
     check(name, target, search)

@@ -62,7 +62,7 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.mark.search
-def test_operator(name, target, search):
+def test_operator_database(name, target, search):
     check(name, target, search)
 
 

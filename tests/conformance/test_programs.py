@@ -93,5 +93,5 @@ def test_a_few_programs(target, count, search, monkeypatch):
 @pytest.mark.search
 @pytest.mark.parametrize("target", SEARCH_TARGETS)
 @pytest.mark.parametrize("part", range(PARTS))
-def test_programs(part, target, search, monkeypatch):
+def test_random_programs(part, target, search, monkeypatch):
     run_programs(PROGRAMS_IN_A_PART, part, target, search, monkeypatch)

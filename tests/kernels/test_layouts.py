@@ -98,6 +98,28 @@ def test_a_storage_offset_that_changes_between_calls(target):
     assert len(compiled.graphs) == 1
 
 
+def update_a_column(x, y):
+    return x[:, 0].add_(y.sin()).view(len(x), -1)
+
+
+def overwrite_all(x, y):
+    return x.copy_(y.sin()[:, None]).view(len(x), -1)
+
+
+def read_a_window_of_an_updated_copy(x, y):
+    z = torch.slice_scatter((x * 2)[1:], y.sin()[1:, None], 1, 0, 1)
+    return z.as_strided((2, 2), (1, 3), x.shape[1] + 1) * 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fn", [update_a_column, overwrite_all, read_a_window_of_an_updated_copy])
+def test_views_that_count_from_the_start_of_a_storage(fn, dynamic):
+    compiled = Compiled(fn, "evaluator", dynamic)
+    for offset in (0, 3):
+        assert_like_eager(compiled, randn(30 + offset)[offset:].view(5, 6), randn(5), fused=False)
+    assert compiled.schedules[0].kernels
+
+
 @on_kernels
 def test_addresses_beyond_32_bits(target):
     compiled = Compiled(lambda x: (x + 1, x.sum(0), x.flip(0).amax(1)), target)
