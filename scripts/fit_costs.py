@@ -1,87 +1,117 @@
-"""Fit the planner's weights to times from tune.py, and write fxpasses/cuda/cost_weights.py.
+"""Fit the planner's estimator to times from tune.py, and write fxpasses/cuda/fitted_costs.json.
 
-    python scripts/fit_costs.py times.gz [more.gz ...]
+    python scripts/fit_costs.py times.gz [more.gz ...] [--folds 3]
 
-It reports the regret, the time of the plan that the model picks over that of the best one measured, on regions held
-out from the fit.
+It reports the regret: the time of the plan that the estimator picks, over that of the best one measured. With --folds
+it also does so for regions held out from the fit.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import statistics
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 import tune
+from torch import Tensor
+from torch.nn.functional import smooth_l1_loss
 
-from fxpasses.cuda import cost, cost_weights
+from fxpasses.cuda import estimator
 from fxpasses.cuda.limits import H100
 
-FOLDS = 3
 SHARPNESS = 25  # of the soft choice between plans: one that looks 4% slower is e times less likely
+MEMBERS, HIDDEN = 4, 16  # the network is the mean of several, which makes one's mistakes hard to pick
 
 
 class Measurements:
     def __init__(self, trials: list[tune.Trial]) -> None:
         self.names = list(dict.fromkeys(trial.region for trial in trials))
         self.region = torch.tensor([self.names.index(trial.region) for trial in trials])
-        self.log_us = torch.tensor([trial.measured["us"] for trial in trials], dtype=torch.float64).log()
+        self.log_us = torch.tensor([trial.measured["us"] for trial in trials]).log()
         self.excess = self.log_us - self.by_region(self.log_us, "amin")
-        terms = [cost.terms(trial.demand, trial.plan, H100) for trial in trials]
-        self.counts = {
-            group: {name: torch.tensor([float(t[group][name]) for t in terms], dtype=torch.float64) for name in named}
-            for group, named in terms[0].items()
-        }
+        self.counts = estimator.counts_of([(trial.demand, trial.plan) for trial in trials], H100)
+        self.traits = [estimator.traits(trial.demand, trial.plan, H100) for trial in trials]
 
-    def by_region(self, x: torch.Tensor, reduce: str) -> torch.Tensor:
+    def by_region(self, x: Tensor, reduce: str) -> Tensor:
         return x.new_zeros(len(self.names)).scatter_reduce(0, self.region, x, reduce, include_self=False)[self.region]
 
-    def fit(self, used: torch.Tensor) -> dict[str, dict[str, float]]:
-        logs = {
-            g: torch.full([len(named)], -1.5, dtype=torch.float64).requires_grad_() for g, named in self.counts.items()
-        }
-
-        def weights() -> dict[str, dict[str, torch.Tensor]]:
-            return {group: dict(zip(named, logs[group].exp(), strict=True)) for group, named in self.counts.items()}
-
+    def fit_weights(self, used: Tensor) -> dict[str, dict[str, float]]:
+        counts = {g: {name: torch.tensor(n).float() for name, n in named.items()} for g, named in self.counts.items()}
+        logs = {group: torch.full([len(named)], -1.5, requires_grad=True) for group, named in counts.items()}
         optimiser = torch.optim.Adam(logs.values(), lr=0.08)
         importance = used / (1 + 4 * self.excess)  # only the good plans have to be told apart
         for step in range(900):
-            predicted = cost.combine(self.counts, weights()).log()
-            error = torch.nn.functional.smooth_l1_loss(predicted, self.log_us, reduction="none", beta=0.05)
+            weights = {group: dict(zip(named, logs[group].exp(), strict=True)) for group, named in counts.items()}
+            predicted = estimator.weighted(counts, weights).log()
+            error = smooth_l1_loss(predicted, self.log_us, reduction="none", beta=0.05)
             chance = (-SHARPNESS * (predicted - self.by_region(predicted.detach(), "amin"))).exp()
             regret = (used * chance / self.by_region(chance, "sum") * self.excess).sum() / len(self.names)
             optimiser.zero_grad()
             ((importance * error).sum() / importance.sum() + regret * (step > 300)).backward()
             optimiser.step()
-        return {
-            group: {name: float(f"{w.item():.3g}") for name, w in named.items()} for group, named in weights().items()
-        }
+        return {group: {name: rounded(w) for name, w in named.items()} for group, named in weights.items()}
 
-    def regrets(self, weights: dict[str, dict[str, float]]) -> dict[str, float]:
-        predicted = cost.combine(self.counts, weights)
+    def fit(self, used: Tensor) -> tuple[dict[str, Any], Tensor]:
+        """What to write, and the logarithm of each estimate."""
+        weights = self.fit_weights(used)
+        base = torch.tensor(estimator.weighted(self.counts, weights)).float().log()
+        x = torch.tensor(estimator.features(self.counts, weights, self.traits)).float()
+        mean, deviation = x.mean(0), x.std(0) + 0.02
+        x = ((x - mean) / deviation).clamp(-5, 5)
+        importance, members = used / (1 + 2 * self.excess), []
+        for seed in range(MEMBERS):
+            torch.manual_seed(seed)
+            layers = torch.nn.Linear(x.shape[1], HIDDEN), torch.nn.Tanh(), torch.nn.Linear(HIDDEN, 1, bias=False)
+            members.append(member := torch.nn.Sequential(*layers))
+            optimiser = torch.optim.Adam(member.parameters(), 5e-3, weight_decay=7e-4)
+            for _ in range(900):
+                error = base + member(x)[:, 0] - self.log_us
+                # An error that all of a region's plans share changes no choice.
+                own = error - self.by_region(error * importance, "sum") / (self.by_region(importance, "sum") + 1e-9)
+                loss = smooth_l1_loss(own, torch.zeros_like(own), reduction="none", beta=0.05) + 0.2 * error.abs()
+                optimiser.zero_grad()
+                ((importance * loss).sum() / importance.sum()).backward()
+                optimiser.step()
+        network = {"mean": mean, "deviation": deviation, "output": torch.cat([m[2].weight[0] for m in members]) / MEMBERS}
+        network |= {"hidden": torch.cat([m[0].weight for m in members]), "bias": torch.cat([m[0].bias for m in members])}
+        correction = torch.stack([member(x)[:, 0] for member in members]).mean(0).detach()
+        fitted = {"weights": weights, "network": {name: rounded(numbers) for name, numbers in network.items()}}
+        return fitted, base + correction.clamp(-estimator.MAX_CORRECTION, estimator.MAX_CORRECTION)
+
+    def regrets(self, predicted: Tensor) -> dict[str, float]:
         chosen = (predicted == self.by_region(predicted, "amin")).nonzero().flatten()
         return {self.names[self.region[i]]: self.excess[i].exp().item() for i in chosen}
+
+
+def rounded(x: Tensor) -> Any:
+    return [rounded(row) for row in x] if x.ndim else round(x.item(), 4)
+
+
+def report(label: str, regrets: dict[str, float]) -> None:
+    print(f"{label}: geometric mean regret {statistics.geometric_mean(regrets.values()):.3f}; worst:")
+    for name in sorted(regrets, key=regrets.__getitem__, reverse=True)[:5]:
+        print(f"  {regrets[name]:.2f} {name}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("times", type=Path, nargs="+")
-    data = Measurements([trial for path in parser.parse_args().times for trial in tune.read(path)])
+    parser.add_argument("--folds", type=int, default=0)
+    args = parser.parse_args()
+    data = Measurements([trial for path in args.times for trial in tune.read(path)])
     held_out = {}
-    for fold in range(FOLDS):
-        regrets = data.regrets(data.fit(data.region % FOLDS != fold))
-        held_out |= {name: regrets[name] for name in data.names[fold::FOLDS]}
-    weights = data.fit(torch.ones_like(data.region))
-    for label, regrets in (("held out", held_out), ("fitted", data.regrets(weights))):
-        print(f"{label}: geometric mean regret {np.exp(np.log(list(regrets.values())).mean()):.3f}; worst:")
-        for name in sorted(regrets, key=regrets.__getitem__, reverse=True)[:8]:
-            print(f"  {regrets[name]:.2f} {name}")
-    text = json.dumps(weights, indent=4).replace("\n    }", ",\n    }").replace("}\n}", "},\n}")
-    header = '"""Microseconds for each count in cost.py, on an H100. Written by scripts/fit_costs.py."""'
-    Path(cost_weights.__file__).write_text(f"{header}\n\nWEIGHTS: dict[str, dict[str, float]] = {text}\n")
+    for fold in range(args.folds):
+        regrets = data.regrets(data.fit(data.region % args.folds != fold)[1])
+        held_out |= {name: regrets[name] for name in data.names[fold :: args.folds]}
+    if held_out:
+        report("held out", held_out)
+    fitted, predicted = data.fit(torch.ones_like(data.region))
+    report(f"{len(data.region)} plans of {len(data.names)} regions", data.regrets(predicted))
+    weights, network = json.dumps(fitted["weights"], indent=1), json.dumps(fitted["network"], separators=(",", ":"))
+    estimator.FITTED.write_text(f'{{"weights": {weights},\n"network": {network}}}\n', encoding="utf-8")
 
 
 if __name__ == "__main__":

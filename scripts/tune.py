@@ -29,9 +29,9 @@ import workloads
 from torch.utils._pytree import tree_leaves
 
 from fxpasses.cuda import nvrtc
-from fxpasses.cuda.cost import estimate
 from fxpasses.cuda.demand import Demand, demand_of
 from fxpasses.cuda.emitter import emit
+from fxpasses.cuda.estimator import estimates
 from fxpasses.cuda.gpu import gpu
 from fxpasses.cuda.layout import layouts
 from fxpasses.cuda.limits import H100
@@ -98,12 +98,15 @@ def list_trials(args: argparse.Namespace) -> Iterator[Trial]:
             if seen.issuperset(demands.values()):
                 continue
             seen.update(demands.values())
-            options = [(estimate(d, p, H100), x, d, p) for x, d in demands.items() for p in candidates(d, H100)]
+            options = []
+            for layout, demand in demands.items():
+                plans = list(candidates(demand, H100))
+                options += [(us, layout, demand, p) for us, p in zip(estimates(demand, plans, H100), plans, strict=True)]
             options.sort(key=lambda option: option[0])
             fair = [o for o in options if o[0] < 2 * options[0][0] and (o[2], o[3]) not in timed]
             # The best of each kind comes first, so that a model that misjudges one kind still gets to see it.
             ranks: Counter[Any] = Counter()
-            fair.sort(key=lambda option: option[0] * 1.06 ** rank(ranks, option[2], option[3]))
+            fair.sort(key=lambda option: option[0] * 1.03 ** rank(ranks, option[2], option[3]))
             others = fair[args.best :]
             picked = fair[: args.best] + rng.sample(others, min(args.others, len(others)))
             for _, layout, demand, plan in picked:

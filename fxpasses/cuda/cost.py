@@ -1,32 +1,18 @@
-"""Estimates a plan's time in microseconds.
+"""Counts what a plan spends its time on.
 
-Memory, arithmetic and latency overlap, so they combine as a soft maximum; what cannot overlap is added. Each of the
-four is a weighted sum of counts. scripts/fit_costs.py fits the weights to measured plans.
+Memory, arithmetic and latency overlap; what is serial does not. `estimator.py` weighs the counts.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
-from fxpasses.cuda.cost_weights import WEIGHTS
 from fxpasses.cuda.demand import Demand
 from fxpasses.cuda.limits import Limits
 from fxpasses.cuda.plan import Plan, Team, ceil_div, is_direct, is_ragged, shared_bytes, tile_columns, tiles
 
 Terms = dict[str, dict[str, float]]
 CLUSTER_COVERAGE = 0.91  # clusters do not pack evenly into a chip's groups of processors
-SOFTNESS = 3
-
-
-def estimate(demand: Demand, plan: Plan, limits: Limits) -> float:
-    return combine(terms(demand, plan, limits), WEIGHTS)
-
-
-def combine(counts: Mapping[str, Mapping[str, Any]], weights: Mapping[str, Mapping[str, float]]) -> Any:
-    time = {group: sum(weights[group][name] * n for name, n in named.items()) for group, named in counts.items()}
-    return time.pop("serial") + sum(t**SOFTNESS for t in time.values()) ** (1 / SOFTNESS)
 
 
 def registers(demand: Demand, plan: Plan) -> int:
@@ -36,7 +22,7 @@ def registers(demand: Demand, plan: Plan) -> int:
     if plan.in_registers:
         fetched = max(fetched, demand.held)
     state = max(phase.state for phase in demand.phases) * lanes * 0.8 + demand.crosswise * plan.items * plan.vector
-    loaded = plan.unroll * max(plan.vector * fetched, 4)
+    loaded = plan.unroll * (plan.vector * fetched if plan.vector > 2 else plan.vector * fetched + 8)  # and addresses
     return int(16 + 2 * plan.vector + (loaded + state) / 4 + demand.invariants * lanes)
 
 
@@ -68,6 +54,7 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
 
     instructions = sum(phase.instructions for phase in demand.phases) * plan.vector
     instructions += sum(phase.instructions for phase in demand.phases[:-1]) * plan.vector * spilled * 0.5
+    broadcast = sum(max(phase.fetched - phase.read - phase.reread, 0) for phase in demand.phases)
     threads = busiest * plan.threads / 1e5
     work = threads * plan.items * instructions
     partials = columns // demand.fold * plan.parts * demand.state / 1e4
@@ -123,6 +110,7 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
         "arithmetic": {
             "instructions": work,
             "items": threads * plan.items * len(demand.phases),
+            "broadcast bytes": threads * plan.items * plan.vector * broadcast,
             "ragged items": threads * plan.items * len(demand.phases) * is_ragged(demand, plan.vector),
             "threads": threads,
             "invariants": threads * demand.invariants * lanes,

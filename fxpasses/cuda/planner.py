@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from fxpasses.cuda.cost import estimate, registers
+from fxpasses.cuda.cost import registers
 from fxpasses.cuda.demand import Demand, demand_of
+from fxpasses.cuda.estimator import estimates
 from fxpasses.cuda.layout import Layout, layouts
 from fxpasses.cuda.limits import Limits
 from fxpasses.cuda.plan import (
@@ -46,8 +47,8 @@ def choose_plan(region: Region, facts: Facts, limits: Limits, bundled: bool = Fa
 
 @lru_cache(maxsize=4096)
 def _best(demand: Demand, limits: Limits, bundled: bool) -> tuple[float, Plan] | None:
-    plans = (plan for plan in candidates(demand, limits) if not bundled or plan.threads == BUNDLE_THREADS)
-    return min(((estimate(demand, plan, limits), plan) for plan in plans), key=lambda pair: pair[0], default=None)
+    plans = [plan for plan in candidates(demand, limits) if not bundled or plan.threads == BUNDLE_THREADS]
+    return min(zip(estimates(demand, plans, limits), plans, strict=True), key=lambda pair: pair[0], default=None)
 
 
 def candidates(demand: Demand, limits: Limits) -> Iterator[Plan]:
@@ -174,7 +175,9 @@ def _holding(demand: Demand, plan: Plan, residents: list[int], limits: Limits) -
                 yield replace(plan, unroll=1)  # it may spill, but it runs
             continue
         if not demand.held:
-            yield looping
+            # Left to itself, the compiler may aim for the most threads and then load one item at a time.
+            fitting = limits.registers // (plan.threads * (registers(demand, looping) + 12))
+            yield replace(looping, resident=pinned or max(min(fitting, limits.threads // plan.threads), 1))
             continue
         for shared in (limits.shared, limits.shared - L1_BYTES):
             room = shared // resident - 1024 - shared_bytes(demand, looping)
