@@ -75,8 +75,15 @@ class Measurements:
                 optimiser.zero_grad()
                 ((importance * loss).sum() / importance.sum()).backward()
                 optimiser.step()
-        network = {"mean": mean, "deviation": deviation, "output": torch.cat([m[2].weight[0] for m in members]) / MEMBERS}
-        network |= {"hidden": torch.cat([m[0].weight for m in members]), "bias": torch.cat([m[0].bias for m in members])}
+        network = {
+            "mean": mean,
+            "deviation": deviation,
+            "output": torch.cat([m[2].weight[0] for m in members]) / MEMBERS,
+        }
+        network |= {
+            "hidden": torch.cat([m[0].weight for m in members]),
+            "bias": torch.cat([m[0].bias for m in members]),
+        }
         correction = torch.stack([member(x)[:, 0] for member in members]).mean(0).detach()
         fitted = {"weights": weights, "network": {name: rounded(numbers) for name, numbers in network.items()}}
         return fitted, base + correction.clamp(-estimator.MAX_CORRECTION, estimator.MAX_CORRECTION)

@@ -46,6 +46,7 @@ from fxpasses.pipeline.compiler import Compiler
 
 POOL_BYTES, ROTATE_BYTES = 12 << 30, 300e6
 
+
 @dataclass
 class Trial:
     region: str
@@ -101,7 +102,9 @@ def list_trials(args: argparse.Namespace) -> Iterator[Trial]:
             options = []
             for layout, demand in demands.items():
                 plans = list(candidates(demand, H100))
-                options += [(us, layout, demand, p) for us, p in zip(estimates(demand, plans, H100), plans, strict=True)]
+                options += [
+                    (us, layout, demand, p) for us, p in zip(estimates(demand, plans, H100), plans, strict=True)
+                ]
             options.sort(key=lambda option: option[0])
             fair = [o for o in options if o[0] < 2 * options[0][0] and (o[2], o[3]) not in timed]
             # The best of each kind comes first, so that a model that misjudges one kind still gets to see it.

@@ -18,9 +18,7 @@ CLUSTER_COVERAGE = 0.91  # clusters do not pack evenly into a chip's groups of p
 def registers(demand: Demand, plan: Plan) -> int:
     """About what a thread needs if it is not to spill."""
     lanes = plan.vector if demand.across else 1
-    fetched = max(phase.fetched for phase in demand.phases)
-    if plan.in_registers:
-        fetched = max(fetched, demand.held)
+    fetched = max(demand.fetched, demand.held * plan.in_registers)
     state = max(phase.state for phase in demand.phases) * lanes * 0.8 + demand.crosswise * plan.items * plan.vector
     loaded = plan.unroll * (plan.vector * fetched if plan.vector > 2 else plan.vector * fetched + 8)  # and addresses
     return int(16 + 2 * plan.vector + (loaded + state) / 4 + demand.invariants * lanes)
@@ -64,15 +62,12 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
     exchanged = demand.state * lanes * (not is_direct(demand, plan))
     fast, slow = (plan.width, plan.height) if demand.across else (plan.height, plan.width)
     crossed = demand.crossed * elements * (1 + spilled * (len(demand.phases) > 1))
-    prefetched = plan.prefetch / plan.items * demand.phases[0].read * elements / waves  # in each round
-    hidden = (waves - 1) * min(prefetched / 5, 1)
     return {
         "serial": {
             "launch": 1,
             "block waits": exposed * syncs,
             "grid barriers": waves * syncs * (plan.team in (Team.GRID, Team.RELAY)),
-            "idle rounds": (waves - 1 - hidden) * (plan.slots > 0 and plan.parts > 1),
-            "prefetched": (waves - 1) * prefetched,
+            "idle rounds": (waves - 1) * (plan.slots > 0 and plan.parts > 1),
             "relays": waves * syncs * (plan.team is Team.RELAY),
             "arrivals": waves * at_once / 100 * (plan.slots > 0),
             "cluster barriers": exposed * syncs * (plan.team is Team.CLUSTER),
@@ -120,7 +115,7 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
             "line requests": (read + written + reread) * lines * busiest * limits.processors / blocks,
         },
         "latency": {
-            "batches": waves * batches * (1 - 0.5 * plan.prefetch / plan.items),
+            "batches": waves * batches * (0.5 if plan.prefetch else 1),
             "waits": waves * syncs,
             "cluster waits": waves * syncs * (plan.team is Team.CLUSTER),
             "instructions in turn": waves * plan.items * instructions / 1000,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
 
 from fxpasses.cuda.layout import Layout
 from fxpasses.cuda.sizes import Facts
@@ -42,7 +43,11 @@ class Demand:
     invariants: int  # values that a thread keeps for each of its columns
     crossed: int = 0  # bytes of the full-size tensors that are contiguous along another axis, and not staged
 
-    @property
+    @cached_property
+    def fetched(self) -> float:
+        return max(phase.fetched for phase in self.phases)
+
+    @cached_property
     def state(self) -> int:
         return sum(phase.state for phase in self.phases)
 

@@ -65,7 +65,7 @@ def features(counts: Counts, weights: Mapping[str, Mapping[str, float]], own: Se
 
 
 def traits(demand: Demand, plan: Plan, limits: Limits) -> list[float]:
-    resident, fetched = max(plan.resident, 1), max(1, *(phase.fetched for phase in demand.phases))
+    resident, fetched = max(plan.resident, 1), max(1, demand.fetched)
     magnitudes = (
         *(plan.vector * demand.itemsizes[0], plan.width, plan.height, plan.threads),
         *(plan.items, plan.unroll, plan.parts, plan.unroll * plan.vector * fetched),
@@ -75,7 +75,7 @@ def traits(demand: Demand, plan: Plan, limits: Limits) -> list[float]:
     return [
         *map(math.log, magnitudes),
         *(plan.team is team for team in Team),
-        *(plan.stash / plan.items, plan.prefetch / plan.items, plan.in_registers, plan.resident),
+        *(plan.stash / plan.items, bool(plan.prefetch), plan.in_registers, plan.resident),
         *(demand.across, demand.fold > 1, demand.segment > 1, demand.staged > 0, demand.crosswise > 0),
         *(len(demand.phases), demand.held, is_ragged(demand, plan.vector)),
         registers(demand, plan) * plan.threads * resident / limits.registers,

@@ -116,7 +116,7 @@ class Loops:
         scope = self.tile.item(lambda scope, value: None, "false")
         fetches = self.streams({v: v.attr for v in element_values(work, self.tile.layout) if v.op == "load"}, scope)
         scope.lines += [f"prefetch({fetch.address});" for fetch in fetches.values() if fetch.address]
-        loop = block(f"for (int k = 0; k < fxp::minimum(items, {self.plan.prefetch}); ++k)", scope.lines)
+        loop = block("for (int k = 0; k < items; ++k)", scope.lines)
         head = f"if (const I next = tile + {self.plan.slots}; next < {self.frame.text(self.tile.count)})"
         self.tile.lines += block(head, ["const I tile = next;", *self.tile.placement, *loop])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 from fxpasses.cuda.demand import Demand
 
@@ -29,9 +30,9 @@ class Plan:
     stash: int = 0  # items that wait in shared memory; the others are read again
     resident: int = 0  # blocks that must fit on one processor; 0 leaves it to the compiler
     slots: int = 0  # tiles in progress at once, where blocks persist and loop over the tiles
-    prefetch: int = 0  # items of its next tile that a thread asks L2 for before it waits for the others
+    prefetch: bool = False  # a persistent block asks L2 for its next tile before it finishes this one
 
-    @property
+    @cached_property
     def threads(self) -> int:
         return ceil_div(self.width * self.height, 32) * 32
 

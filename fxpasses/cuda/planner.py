@@ -31,7 +31,7 @@ MAX_REGISTER_ITEMS = 16
 MAX_REGISTER_BYTES = 320  # of loads that a thread holds at once
 MAX_STASH = 60  # the hardware counts no more copies in flight
 L1_BYTES = 32 << 10  # left to L1 by some plans: loads into registers wait in it
-RELAY_BYTES = 12 << 10  # of partials; fewer are never worth a second barrier
+BLOCK_BYTES = 40 << 10  # more than this for each block, and idle processors would have helped
 BATCH_BYTES = 128  # of loads in flight for each thread, where it loops
 
 
@@ -57,15 +57,7 @@ def candidates(demand: Demand, limits: Limits) -> Iterator[Plan]:
         for width, height in dict.fromkeys(_blocks(demand, vector)):
             for plan in dict.fromkeys(spread(demand, Plan(vector, width, height, 1, 1), limits)):
                 if (shared_bytes(demand, plan) + 1024) * max(plan.resident, 1) <= limits.shared:
-                    yield from _prefetching(demand, plan, limits)
-
-
-def _prefetching(demand: Demand, plan: Plan, limits: Limits) -> Iterator[Plan]:
-    yield plan
-    if 0 < plan.slots < tiles(demand, plan) and not is_ragged(demand, plan.vector):
-        item = plan.slots * plan.parts * plan.threads * plan.vector * max(demand.phases[0].read, 1)
-        for items in {min(int(limits.l2 / share / item), plan.items) for share in (2.2, 4.5)} - {0}:
-            yield replace(plan, prefetch=items)
+                    yield plan
 
 
 def _vectors(demand: Demand) -> list[int]:
@@ -115,7 +107,7 @@ def _pointwise_plans(demand: Demand, block: Plan, limits: Limits) -> Iterator[Pl
 
 
 def _unroll(demand: Demand, vector: int, items: int) -> int:
-    fetched = vector * max(max(phase.fetched for phase in demand.phases), 1)
+    fetched = vector * max(demand.fetched, 1)
     most = int(max(1, min(BATCH_BYTES // fetched, 16 if vector < 4 else 8)))
     return ceil_div(items, ceil_div(items, most))
 
@@ -123,67 +115,87 @@ def _unroll(demand: Demand, vector: int, items: int) -> int:
 def _reducing_plans(demand: Demand, block: Plan, limits: Limits) -> Iterator[Plan]:
     if tile_columns(demand, block) // demand.fold > block.threads and not is_direct(demand, block):
         return  # the results of a tile take a thread each
-    rows = ceil_div(row_vectors(demand, block.vector), block.height)
-    count = tiles(demand, block)
-    residents = [n for n in (1, 2, 3, 4, 6, 8) if 384 <= n * block.threads <= limits.threads] or [8]
+    block = replace(block, items=ceil_div(row_vectors(demand, block.vector), block.height))
+    residents = [n for n in (1, 2, 3, 4) if 384 <= n * block.threads <= limits.threads] or [8]
     if demand.crosswise:
-        if rows <= max(4, 32 // block.vector) and not is_ragged(demand, block.vector):
-            for resident in residents:
-                slots = ceil_div(count, ceil_div(count, resident * limits.processors))
-                plan = replace(block, items=rows, unroll=rows, resident=resident, slots=slots)
-                if resident == residents[0] or _has_registers(demand, plan, limits):
-                    yield plan
-        return
-    yield from _holding(demand, replace(block, items=rows), residents, limits)
-    if block.threads < 128 or (demand.across and block.height == 1) or rows < 2:
+        return (yield from _crosswise_plans(demand, block, residents, limits))
+    count, size = tiles(demand, block), demand.columns * demand.rows * demand.itemsizes[0]
+    # The rest leaves out what was never near the best when measured; listing it would only cost compile time.
+    enough = min(limits.processors / 2.5, size / BLOCK_BYTES)
+    yield from _holding(demand, block, residents if count >= enough else residents[:1], limits)
+    piece = tile_columns(demand, block) * demand.itemsizes[0]
+    narrow = demand.across and piece < 64 and count > 1 and size > limits.l2 / 6
+    needless = count > 2 * limits.processors and size / count < limits.shared / 4
+    if block.threads < 128 or (demand.across and block.height == 1) or narrow or needless:
         return
     filling = {resident * limits.processors // count for resident in (1, 2)}
-    for parts in sorted({2, 4, 8, 16} | filling):
-        if 1 < parts <= min(limits.cluster, rows):
-            plan = replace(block, items=ceil_div(rows, parts), parts=parts, team=Team.CLUSTER)
+    for parts in sorted({2, 4, 8, 16} | filling) if block.threads <= 512 else ():
+        plan = replace(block, items=ceil_div(block.items, max(parts, 1)), parts=parts, team=Team.CLUSTER)
+        slight = plan.items < 4 and count * parts > 2.3 * limits.processors
+        holds = 2 * parts * limits.shared > size / demand.itemsizes[0] / count * demand.held
+        if 1 < parts <= min(limits.cluster, block.items) and count * parts >= enough and holds and not slight:
             yield from _holding(demand, plan, residents, limits)
-    for resident in residents[:3]:
-        blocks = resident * limits.processors
-        # Several rounds, each over fewer tiles, can hold on chip what one round could not.
-        on_chip = limits.processors * limits.shared * 0.8
-        needed = ceil_div(demand.columns * demand.rows * demand.held, int(on_chip))
-        for rounds in {1, max(needed, 1), max(needed // 2, 1), 2 * needed or 1}:
-            slots = ceil_div(count, rounds)
-            if (parts := min(blocks // slots, rows)) > 1:
-                partials = parts * tile_columns(demand, block) // demand.fold * demand.state
-                for team in (Team.GRID, Team.RELAY)[: 1 + (partials > RELAY_BYTES)]:
-                    plan = replace(block, items=ceil_div(rows, parts), parts=parts, team=team, slots=slots)
-                    yield from _holding(demand, plan, [resident], limits)
+    for resident in (n for n in residents if n <= 2):
+        yield from _grid_plans(demand, block, resident, limits)
+
+
+def _crosswise_plans(demand: Demand, block: Plan, residents: list[int], limits: Limits) -> Iterator[Plan]:
+    count = tiles(demand, block)
+    if block.items <= max(4, 32 // block.vector) and not is_ragged(demand, block.vector):
+        for resident in residents:
+            slots = ceil_div(count, ceil_div(count, resident * limits.processors))
+            plan = replace(block, unroll=block.items, resident=resident, slots=slots, prefetch=slots < count)
+            if resident == residents[0] or _has_registers(demand, plan, limits):
+                yield plan
+
+
+def _grid_plans(demand: Demand, block: Plan, resident: int, limits: Limits) -> Iterator[Plan]:
+    # Several rounds, each over fewer tiles, can hold on chip what one round could not.
+    needed = ceil_div(demand.columns * demand.rows * demand.held, int(limits.processors * limits.shared * 0.8))
+    for slots in {ceil_div(tiles(demand, block), rounds or 1) for rounds in (1, needed // 2, needed)}:
+        if (parts := min(resident * limits.processors // slots, block.items)) > 1:
+            partials = parts * tile_columns(demand, block) // demand.fold * demand.state
+            teams = [Team.GRID] * (partials < limits.shared / 3) + [Team.RELAY] * (partials > limits.shared / 8)
+            for team in teams:
+                plan = replace(block, items=ceil_div(block.items, parts), parts=parts, team=team, slots=slots)
+                yield from _holding(demand, plan, [resident], limits)
 
 
 def _holding(demand: Demand, plan: Plan, residents: list[int], limits: Limits) -> Iterator[Plan]:
     """The ways for a thread to keep its items from one phase to the next."""
     pinned = residents[0] if plan.slots else 0
-    fetched = plan.items * plan.vector * max(demand.held, *(phase.fetched for phase in demand.phases))
+    fetched = plan.items * plan.vector * max(demand.held, demand.fetched)
     if plan.items == 1 or (plan.items <= MAX_REGISTER_ITEMS and fetched <= MAX_REGISTER_BYTES):
         whole = replace(plan, unroll=plan.items, resident=pinned)
         if _has_registers(demand, whole, limits) or (plan.items == 1 and not pinned):
             yield whole
+            if plan.items <= 4:
+                return
     if plan.items == 1:
         return
     most = min(_unroll(demand, plan.vector, plan.items), ceil_div(plan.items, 2))
     for resident in residents if demand.held else [pinned]:
         options = (replace(plan, unroll=unroll, resident=resident) for unroll in (most, ceil_div(most, 2), 1))
         looping = next((option for option in options if _has_registers(demand, option, limits)), None)
-        if looping is None:
-            if plan.team is Team.NONE and resident in (0, residents[0]):
-                yield replace(plan, unroll=1)  # it may spill, but it runs
-            continue
-        if not demand.held:
+        if looping and demand.held:
+            yield from _rings(demand, looping, limits)
+        elif looping:
             # Left to itself, the compiler may aim for the most threads and then load one item at a time.
             fitting = limits.registers // (plan.threads * (registers(demand, looping) + 12))
             yield replace(looping, resident=pinned or max(min(fitting, limits.threads // plan.threads), 1))
-            continue
-        for shared in (limits.shared, limits.shared - L1_BYTES):
-            room = shared // resident - 1024 - shared_bytes(demand, looping)
-            stash = min(plan.items, MAX_STASH, max(room, 0) // (plan.threads * plan.vector * demand.held))
-            for unroll in {looping.unroll, min(looping.unroll, 2)}:
-                yield replace(looping, stash=stash, unroll=min(unroll, stash or unroll))
+        elif plan.team is Team.NONE and resident in (0, residents[0]):
+            yield replace(plan, unroll=1)  # it may spill, but it runs
+
+
+def _rings(demand: Demand, plan: Plan, limits: Limits) -> Iterator[Plan]:
+    # Loads that are copied straight into the ring need neither a deep unroll nor room in L1.
+    copied = plan.vector * demand.itemsizes[0] >= 16
+    only_copied = copied and demand.fetched <= demand.held and demand.phases[-1].read == 0
+    for shared in (limits.shared, limits.shared - L1_BYTES)[: 2 - only_copied]:
+        room = shared // plan.resident - 1024 - shared_bytes(demand, plan)
+        stash = min(plan.items, MAX_STASH, max(room, 0) // (plan.threads * plan.vector * demand.held))
+        for unroll in [2] * copied + [plan.unroll] * (not only_copied):
+            yield replace(plan, stash=stash, unroll=min(unroll, plan.unroll, stash or unroll))
 
 
 def _has_registers(demand: Demand, plan: Plan, limits: Limits) -> bool:
