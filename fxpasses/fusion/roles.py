@@ -14,8 +14,8 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 from fxpasses._torch import size_hint
 from fxpasses.fusion.ir import span_of, val
 from fxpasses.fusion.lowering import RULES, Kind, arguments, call_of
-from fxpasses.fusion.operators import OPERATORS
 from fxpasses.fusion.offsets import scatters_with_visible_offsets
+from fxpasses.fusion.operators import OPERATORS
 from fxpasses.fusion.rules.views import divides_index
 from fxpasses.fusion.support import NUMBERS, why_not_fused
 

@@ -41,6 +41,7 @@ def modules():
 def parametrize_search(metafunc, database):
     if metafunc.definition.get_closest_marker("search"):
         names = list(database()) if metafunc.config.getoption("search") else [pytest.param(None, id="all")]
+        random.Random(metafunc.config.getoption("search_seed")).shuffle(names)  # a short search may not reach them all
         metafunc.parametrize("name", names)
         metafunc.parametrize("target", SEARCH_TARGETS)
 

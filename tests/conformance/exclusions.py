@@ -24,5 +24,14 @@ OPERATORS, MODULES = (
 # For some layouts torch's fake tensors give these other strides than eager does, and kernels allocate what was traced.
 # Values and dtypes are still compared, and each such sample is counted.
 STRIDES = frozenset(
-    {"copysign", "logaddexp", "logical_and", "logical_or", "logical_xor", "nn.functional.logsigmoid", "nn.LogSigmoid"}
+    {
+        "copysign",
+        "heaviside",
+        "logaddexp",
+        "logical_and",
+        "logical_or",
+        "logical_xor",
+        "nn.functional.logsigmoid",
+        "nn.LogSigmoid",
+    }
 )
