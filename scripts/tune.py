@@ -119,15 +119,7 @@ def list_trials(args: argparse.Namespace) -> Iterator[Trial]:
 
 
 def rank(ranks: Counter[Any], demand: Demand, plan: Plan) -> int:
-    kind = (
-        demand,
-        plan.team,
-        plan.in_registers,
-        plan.vector,
-        plan.threads.bit_length(),
-        plan.width.bit_length(),
-        plan.prefetch > 0,
-    )
+    kind = demand, plan.team, plan.in_registers, plan.vector, plan.threads.bit_length(), plan.width.bit_length()
     ranks[kind] += 1
     return ranks[kind]
 

@@ -1,6 +1,5 @@
 """Every kind of plan gives the right result, whether or not the cost model would choose it."""
 
-import itertools
 import random
 
 import pytest
@@ -24,7 +23,7 @@ def kind(demand, plan):
     )
     shape = "direct" if is_direct(demand, plan) else "columns" if demand.across else "rows"
     rounds = 0 < plan.slots < tiles(demand, plan)
-    return plan.team, holding, shape, demand.fold > 1, is_ragged(demand, plan.vector), rounds, plan.prefetch > 0
+    return plan.team, holding, shape, demand.fold > 1, is_ragged(demand, plan.vector), rounds
 
 
 class Forced:
@@ -46,8 +45,9 @@ class Forced:
         return self.random.choice(kinds[chosen])
 
     def turns(self):
-        for self.turn in itertools.takewhile(lambda turn: turn < self.most_kinds, itertools.count()):
+        while self.turn < self.most_kinds:
             yield
+            self.turn += 1
 
 
 @pytest.mark.parametrize("target", ["emulator", GPU])
