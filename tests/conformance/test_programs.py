@@ -6,6 +6,7 @@ import traceback
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 from fxpasses.cuda.planner import choose_plan
@@ -36,16 +37,31 @@ def check(program, target, counts):
     else:
         graphs = []
         run = judge.without_dynamo(program.function(), target, graphs, **program.options)
-    faults = program.faults(run, DEVICES[target])
-    if program.dynamic and _runs_in_eager(resized := program.resized()):
-        faults += [f"resized, {fault}" for fault in resized.faults(run, DEVICES[target])]
+    calls = [program]
+    if program.dynamic and _runs_in_eager(program.resized()):
+        calls.append(program.resized())
         counts["run again with other sizes"] += 1
+    faults = _faults(calls, run, target)
+    if faults and program.dynamic:
+        # AOTAutograd rebuilds a returned view of an updated input without that input's storage offset.
+        no_backend = torch.compile(program.function(), backend="aot_eager", dynamic=True)
+        if _results_named(faults) <= _results_named(_faults(calls, no_backend, target)):
+            counts["wrong in AOTAutograd with no backend too"] += 1
+            faults = []
     schedules = [graph.program.schedule for graph in graphs if graph.program]
     counts["kernels"] += sum(len(schedule.kernels) for schedule in schedules)
     left = {f"left: {call.node.target}, as {call.reason}" for schedule in schedules for call in schedule.calls}
     counts.update([*left, "partly fused" if left else "fused", *["dynamic"] * program.dynamic])
     counts["with backward"] += any(graph.kind == "backward" for graph in graphs)
     return faults if any(schedule.kernels for schedule in schedules) else [*faults, "no kernel was generated"]
+
+
+def _faults(calls, run, target):
+    return [f"call {n}, {fault}" for n, program in enumerate(calls) for fault in program.faults(run, DEVICES[target])]
+
+
+def _results_named(faults):
+    return {fault.partition(" is wrong")[0] for fault in faults}
 
 
 def _runs_in_eager(program):
