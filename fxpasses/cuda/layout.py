@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxpasses.fusion.index import ONE, Axis, extent_of
 from fxpasses.fusion.ir import Access, Region, Value, fastest_axis, lead_access, memory_order
@@ -61,7 +62,12 @@ def _split(region: Region, loop: frozenset[Axis]) -> Iterator[Layout]:
     kept = tuple(sorted(kept, key=lambda axis: axis in region.segment))
     looped = tuple(axis for axis in region.axes if axis in loop)
     across = region.axes[-1] not in loop
-    yield _layout(region, kept, (), looped, across)
+    yield (layout := _layout(region, kept, (), looped, across))
+    # A vector that keeps within one channel of a group norm's run needs that channel's weight only once.
+    others = frozenset().union(*(value.axes for value in region.values if region.axes[-1] not in value.axes))
+    pixels = tuple(itertools.takewhile(lambda axis: axis not in others, reversed(layout.run)))[::-1]
+    if not across and pixels != layout.run:
+        yield replace(layout, run=pixels)
     if kept and not across and not region.crosswise:
         # Short runs, as 7x7 pixels are, still make whole vectors when a block takes several of them side by side.
         folded = region.axes[max(map(region.axes.index, kept)) + 1 :]

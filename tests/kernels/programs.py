@@ -98,6 +98,7 @@ CORE = [
     batch_norm(bn_eval, 6, 24, 7, 7, grad=False),
     batch_norm(bn_eval, 6, 27, 9, 9, grad=False, nhwc=True),
     plain("group_norm", group_norm, (3, 20, 24, 24), (20,), (20,), kernels=(1, 2)),
+    plain("odd_group_norm", group_norm, (2, 12, 19, 21), (12,), (12,)),
     plain(
         "add_layer_norm",
         lambda x, skip, w, b: F.layer_norm(x + skip, x.shape[-1:], w, b),
