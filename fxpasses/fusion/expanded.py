@@ -36,7 +36,8 @@ def without_expansion(op: Any, *args: Any, **kwargs: Any) -> Any:
 
     def cut(x: Any) -> Any:
         for d in range(-x.dim(), 0) if isinstance(x, Tensor) else ():
-            x = x.narrow(d, 0, 1) if d in stored and d not in _stored_dims(x) and not _is(x.size(d), 1) else x
+            if d in stored and _is(x.stride(d), 0) and statically_known_true(x.size(d) > 1):
+                x = x.narrow(d, 0, 1)
         return x
 
     operands = list(map(cut, args))

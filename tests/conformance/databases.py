@@ -64,6 +64,7 @@ def check_entry(name, of_type, dtypes, exclusion, target, search, most):
     if exclusion:
         search.counts.update(["entries excluded", f"excluded: {name}, as {exclusion}"])
         return
+    dtypes = set(dtypes) - ({torch.float64} if name in exclusions.IN_FLOAT64 else set())
     samples = _in_turns(of_type, dtypes, random.Random(f"{search.seed} {name}"))
     samples = (replace(sample, mistraced=name in exclusions.STRIDES) for sample in samples)
     first = list(itertools.islice(samples, 3))

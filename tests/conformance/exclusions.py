@@ -23,15 +23,9 @@ OPERATORS, MODULES = (
 
 # For some layouts torch's fake tensors give these other strides than eager does, and kernels allocate what was traced.
 # Values and dtypes are still compared, and each such sample is counted.
-STRIDES = frozenset(
-    {
-        "copysign",
-        "heaviside",
-        "logaddexp",
-        "logical_and",
-        "logical_or",
-        "logical_xor",
-        "nn.functional.logsigmoid",
-        "nn.LogSigmoid",
-    }
-)
+_STRIDES = """copysign floor_divide heaviside logaddexp logical_and logical_or logical_xor native_dropout_backward
+    nn.functional.logsigmoid nn.LogSigmoid"""
+STRIDES = frozenset(_STRIDES.split())
+
+# Eager's float64 gradient uses 1/6 rounded to float32, so it is no reference.
+IN_FLOAT64 = frozenset({"nn.functional.hardsigmoid", "nn.Hardsigmoid"})

@@ -96,13 +96,14 @@ class Sample:
     def noise(self, name):
         """A few roundings, in the type that is computed in, of the largest number that goes in or comes out."""
         floats = [x for x in self.eager.values() if x.is_floating_point()]
-        computed = torch.float64 if all(x.dtype == torch.float64 for x in floats) else torch.float32
+        # In float64 eager is its own reference, so its error is not known and has to be allowed for.
+        floor = 1e-12 if all(x.dtype == torch.float64 for x in floats) else 8 * torch.finfo(torch.float32).eps
         if self.elementwise:
-            return 8 * torch.finfo(computed).eps * self.exact[name].cpu().abs().clamp(min=1)
+            return floor * self.exact[name].cpu().abs().clamp(min=1)
         scale = max(
             [1.0, judge.largest(self.exact[name]), *(min(judge.largest(x.double()), 100) for x in self.tensors)]
         )
-        return 8 * torch.finfo(computed).eps * scale
+        return floor * scale
 
 
 def run_samples(samples, target, search, most=None):

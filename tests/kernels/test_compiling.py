@@ -151,3 +151,11 @@ def test_fifty_sizes_compile_a_handful_of_kernels(target):
     launchers = [launcher for graph in compiled.graphs for launcher in graph.program.launchers]
     assert len(compiled.graphs) == 2
     assert len({source.code for launcher in launchers for source, _ in launcher._compiled.values()}) <= 6
+
+
+def test_a_graph_with_an_effect_token():
+    def fn(x):
+        return torch.linalg.inv(x + 1) * 2  # its error check is an effect
+
+    x = torch.eye(3, requires_grad=True)
+    torch.testing.assert_close(without_dynamo(fn, "evaluator", [])(x), fn(x))

@@ -66,6 +66,11 @@ def test_an_expanded_half_operand_has_no_say_in_the_layout(dynamic):
     assert_like_eager(Compiled(fn, "evaluator", dynamic), randn(6, 1, 1, grad=True), randn(2, 6, 3, 4, nhwc=True))
 
 
+def test_an_empty_expanded_operand():
+    compiled = Compiled(lambda a, b: a.expand_as(b) * b, "evaluator")
+    assert_like_eager(compiled, randn(1, 1), randn(0, 0), fused=False)
+
+
 @on_kernels
 def test_inputs_that_overlap_each_other_and_are_updated(target):
     def fn(a, b):
