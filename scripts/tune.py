@@ -87,7 +87,7 @@ def regions_of(workload: workloads.Workload) -> list[Region]:
 
 
 def all_workloads(seeds: list[int]) -> list[workloads.Workload]:
-    return [*workloads.WORKLOADS, *blocks.BLOCKS, *(workload for seed in seeds for workload in sweep.draw(seed, 24))]
+    return [*workloads.WORKLOADS, *blocks.BLOCKS, *(workload for seed in seeds for workload in sweep.draw(seed, 36))]
 
 
 def list_trials(args: argparse.Namespace) -> Iterator[Trial]:

@@ -36,12 +36,15 @@ class Results:
             self.members = min(floor_power(plan.threads // self.slots), 32) if layout.across else plan.height
             self.threads = min(self.members, 32)
             kept = tile.extent(layout.kept)
-            position = f"tile * {self.slots} + slot"
+            self.first, self.end = (
+                f"({column}) / {tile.demand.fold}" for column in (tile.first_column, tile.end_column)
+            )
+            position = f"{self.first} + slot"
             self.lines += [
                 f"const int member = threadIdx.x % {self.members};",
                 f"const int slot = fxp::minimum<int>(threadIdx.x / {self.members}, {self.slots - 1});",
                 f"const bool has_slot = thread < {self.slots * self.members};",
-                f"const bool owner = has_slot && member == 0 && {position} < {tile.frame.text(kept)};",
+                f"const bool owner = has_slot && member == 0 && {position} < {self.end};",
             ]
             self.owner = ["owner"]
             column = tile.clamped("column", position, kept, False, self.lines)
@@ -115,17 +118,15 @@ class Results:
             self.lines.append(f"if (owner) {partials}[column * {parts} + part] = {state};")
             gathers[value] = _gather(self.threads, parts, f"{partials}[column * {parts} + i]")
             if tile.plan.team is Team.RELAY:
-                totals, total = (
-                    tile.frame.scratch(state_type(value), state_bytes(value) * columns),
-                    tile.frame.name("s"),
-                )
+                totals = tile.frame.scratch(state_type(value), state_bytes(value) * columns)
+                total = tile.frame.name("s")
                 relays.append(f"const auto {total} = {_gather(32, parts, f'{partials}[mine * {parts} + i]')};")
                 relays.append(f"if (thread % 32 == 0) {totals}[mine] = {total};")
                 gathers[value] = f"{totals}[column]"
         self.lines.append("grid_sync();")
         if relays:  # each warp of the team combines a few columns for all
-            end = f"fxp::minimum((I)((tile + 1) * {self.slots}), (I){tile.frame.text(tile.extent(tile.layout.kept))})"
-            first, step = f"tile * {self.slots} + part + thread / 32 * {parts}", tile.plan.threads // 32 * parts
+            end = f"fxp::minimum((I)({self.first} + {self.slots}), (I)({self.end}))"
+            first, step = f"{self.first} + part + thread / 32 * {parts}", tile.plan.threads // 32 * parts
             relays.sort(key=lambda line: line.startswith("if"))  # all loads before any store
             self.lines += [*block(f"for (I mine = {first}; mine < {end}; mine += {step})", relays), "grid_sync();"]
         return self._bind(gathers)

@@ -31,7 +31,7 @@ class Demand:
     columns: int
     rows: int
     run: int  # elements that the lead tensor has contiguous
-    factor: int  # the widest vector that divides the run, or the columns
+    factor: int  # the widest vector that divides the run
     segment: int
     fold: int
     itemsizes: tuple[int, int, int]  # of the full-size tensors: the lead's, the least and the greatest
@@ -99,7 +99,7 @@ def demand_of(region: Region, layout: Layout, facts: Facts) -> Demand:
         columns=facts.bound(extent_of(layout.columns)),
         rows=facts.bound(extent_of(layout.looped)),
         run=facts.bound(extent_of(layout.run)),
-        factor=facts.factor(extent_of(layout.columns if layout.across else layout.run)),
+        factor=facts.factor(extent_of(layout.run)),
         segment=extent_of(region.segment).hint,
         fold=extent_of(layout.folded).hint,
         itemsizes=(lead.dtype.itemsize, min(sizes), max(sizes)),

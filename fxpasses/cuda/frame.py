@@ -108,7 +108,7 @@ class Frame:
 
     def bound(self, poly: Poly) -> int:
         """No less than the magnitude of any partial sum."""
-        total = 0
+        totals = [0, 0]
         for (variable, symbols), factor in poly.terms.items():
             part = abs(factor) * math.prod(self.buckets[symbol].bound for symbol in symbols)
             if isinstance(variable, Quotient):
@@ -116,8 +116,8 @@ class Frame:
                 part *= self.bound(variable.numerator) // least + 1
             elif variable:
                 part *= self.bound(variable.extent)
-            total += part
-        return total
+            totals[factor < 0] += part
+        return max(totals)
 
     def pieces(self, size: Poly, piece: int, extra: int | None = None) -> Poly:
         """`(size + extra) // piece`, rounded up by default; the host computes it where it is not a constant."""
@@ -137,7 +137,9 @@ class Frame:
             factors = [f"(I){self.parameter(symbol)}" for symbol in symbols]
             if isinstance(variable, Quotient):
                 divide = "quotient" if variable.numerator.is_nonnegative else "floor_quotient"
-                factors.append(f"{divide}((I){self.text(variable.numerator)}, (I){self.text(variable.divisor)})")
+                operands = variable.numerator, variable.divisor
+                narrow = "int" if max(map(self.bound, operands)) < 2**31 else "I"  # 64-bit division is slow
+                factors.append(f"(I){divide}({', '.join(f'({narrow}){self.text(x)}' for x in operands)})")
             elif isinstance(variable, Axis):
                 factors.append(variable.name)
             terms.append(" * ".join(factors if factor == 1 and factors else [*factors, str(factor)]))

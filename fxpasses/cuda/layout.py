@@ -11,6 +11,7 @@ from fxpasses.fusion.index import ONE, Axis, extent_of
 from fxpasses.fusion.ir import Access, Region, Value, fastest_axis, lead_access, memory_order
 
 MAX_FOLD = 256
+SMALL_ELEMENTS = 1 << 17  # up to which strided loads cost less than the launch
 MIN_STAGED_EXTENT = 8  # below this, L1 already merges the strided reads
 
 Axes = tuple[Axis, ...]
@@ -36,8 +37,10 @@ def layouts(region: Region) -> Iterator[Layout]:
     if region.reduced:
         yield from _split(region, region.reduced)
         return
-    yield _layout(region, (), (), region.axes, across=False)
-    if transposed := _transposed(region):
+    transposed = _transposed(region)
+    if not transposed or extent_of(region.axes).hint <= SMALL_ELEMENTS:
+        yield _layout(region, (), (), region.axes, across=False)
+    if transposed:
         yield transposed
         return
     for kept in _broadcast_axes(region):

@@ -81,7 +81,8 @@ def tile_columns(demand: Demand, plan: Plan) -> int:
 
 
 def tiles(demand: Demand, plan: Plan) -> int:
-    return ceil_div(demand.columns, tile_columns(demand, plan))
+    span = demand.run if demand.across and is_ragged(demand, plan.vector) else demand.columns
+    return demand.columns // span * ceil_div(span, tile_columns(demand, plan))
 
 
 def is_direct(demand: Demand, plan: Plan) -> bool:

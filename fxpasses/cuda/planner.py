@@ -10,7 +10,7 @@ from functools import lru_cache
 from fxpasses.cuda.cost import registers
 from fxpasses.cuda.demand import Demand, demand_of
 from fxpasses.cuda.estimator import estimates
-from fxpasses.cuda.layout import Layout, layouts
+from fxpasses.cuda.layout import SMALL_ELEMENTS, Layout, layouts
 from fxpasses.cuda.limits import Limits
 from fxpasses.cuda.plan import (
     Plan,
@@ -53,18 +53,30 @@ def _best(demand: Demand, limits: Limits, bundled: bool) -> tuple[float, Plan] |
 
 def candidates(demand: Demand, limits: Limits) -> Iterator[Plan]:
     spread = _reducing_plans if demand.state else _pointwise_plans
-    for vector in _vectors(demand):
-        for width, height in dict.fromkeys(_blocks(demand, vector)):
-            for plan in dict.fromkeys(spread(demand, Plan(vector, width, height, 1, 1), limits)):
-                if (shared_bytes(demand, plan) + 1024) * max(plan.resident, 1) <= limits.shared:
-                    yield plan
+    blocks = [
+        Plan(vector, *shape, 1, 1) for vector in _vectors(demand) for shape in dict.fromkeys(_blocks(demand, vector))
+    ]
+    if demand.crossed and demand.state:
+        blocks = [block for block in blocks if _suits_both_directions(demand, block)] or blocks
+    for block in blocks:
+        for plan in dict.fromkeys(spread(demand, block, limits)):
+            if (shared_bytes(demand, plan) + 1024) * max(plan.resident, 1) <= limits.shared:
+                yield plan
+
+
+def _suits_both_directions(demand: Demand, block: Plan) -> bool:
+    """A warp's load of a tensor that is contiguous the other way touches a line for each of the fast threads."""
+    fast, slow = (block.width, block.height) if demand.across else (block.height, block.width)
+    extent = demand.rows if demand.across else demand.columns
+    small = demand.columns * demand.rows <= SMALL_ELEMENTS
+    return small or extent < 16 or bool(demand.crosswise) or (4 <= fast <= 8 and slow >= min(32, extent))
 
 
 def _vectors(demand: Demand) -> list[int]:
     _, narrowest, widest = demand.itemsizes
     full = min(16 // narrowest, 32 // widest)
     whole = min(full, demand.factor)
-    skews = demand.run == demand.columns and not demand.staged
+    skews = demand.run % (demand.segment * demand.fold) == 0
     ragged = [full] if (skews or not demand.across) and not demand.crosswise and demand.run >= 2 * full else []
     last_resort = [1] if demand.segment * demand.fold > 32 else []  # a single lane fits any segment
     return list(dict.fromkeys([*ragged, whole, max(whole // 2, 1), *last_resort]))
@@ -84,7 +96,8 @@ def _blocks(demand: Demand, vector: int) -> Iterator[tuple[int, int]]:
                     yield width, height
             continue
         step = group // math.gcd(group, vector)
-        total, skewed = ceil_div(demand.columns, vector), is_ragged(demand, vector)
+        skewed = is_ragged(demand, vector)
+        total = ceil_div(demand.run if skewed else demand.columns, vector)
         for target in (2, 4, 8, 16, 32, 64, 128, threads // vector, threads):
             # Equal tiles leave no thread idle in the last one.
             for width in (target - skewed, ceil_div(total, ceil_div(total, max(target - skewed, 1)))):

@@ -12,7 +12,7 @@ from fxpasses.cuda.plan import Plan, Team, is_ragged, overhang, tile_columns
 from fxpasses.cuda.scope import Operand, Scope, lane_axis
 from fxpasses.cuda.sizes import Facts
 from fxpasses.fusion.index import ONE, ZERO, Axis, Indirect, Poly, extent_of, unflatten
-from fxpasses.fusion.ir import Region, Value, lead_access
+from fxpasses.fusion.ir import Access, Region, Value, lead_access
 
 
 class Tile:
@@ -21,15 +21,18 @@ class Tile:
     def __init__(self, region: Region, layout: Layout, demand: Demand, plan: Plan, facts: Facts) -> None:
         self.region, self.layout, self.demand, self.plan = region, layout, demand, plan
         self.ragged = is_ragged(demand, plan.vector)
-        vectorised = extent_of(layout.columns if layout.across else layout.run)
-        rewritten, facts = facts.exposing(vectorised, 1 if self.ragged else plan.vector)
+        rewritten, facts = facts.exposing(extent_of(layout.run), 1 if self.ragged else plan.vector)
         self.frame = frame = Frame(facts, rewritten)
         self.written = {store.access.tensor for store in region.stores}
         self.lane = lane_axis(plan.vector)
         self.lines: list[str] = []
 
         self.columns = self.extent(layout.columns)
-        self.count = frame.pieces(self.columns, tile_columns(demand, plan))
+        # Tiles whose vectors are skewed start afresh with each run.
+        self.span = layout.run if self.ragged and layout.across else layout.columns
+        self.batch = layout.columns[: len(layout.columns) - len(self.span)]
+        self.tiles_in_span = frame.pieces(self.extent(self.span), tile_columns(demand, plan))
+        self.count = self.extent(self.batch) * self.tiles_in_span
         if self.ragged and not layout.across:
             self.run_vectors = frame.pieces(self.extent(layout.run), plan.vector, overhang(demand, plan.vector))
             self.rows = self.extent(layout.looped[: -len(layout.run)]) * self.run_vectors
@@ -73,6 +76,7 @@ class Tile:
             unit = self.clamped("unit", f"tile * {plan.width} + tx", units, exact, self.lines)
             self.column = self.coordinates(self.layout.columns, unit * plan.vector + self.lane if across else unit)
             inside = f"tile * {plan.width} + tx < {text(units)}"
+            self.first_column, self.end_column = f"tile * {tile_columns(self.demand, plan)}", text(self.columns)
         if not exact:
             self.lines.append(f"const bool valid = thread < {plan.width * plan.height} && {inside};")
         items = str(plan.items)
@@ -85,11 +89,16 @@ class Tile:
     def _skew(self) -> str:
         """A thread's rows are a whole number of vectors apart, so the same lanes hang over its tile in all of them."""
         plan, text, size = self.plan, self.frame.text, tile_columns(self.demand, self.plan)
-        shift = self._misalignment(self.coordinates(self.layout.looped, self.origin))
-        tile = Poly.of(Axis(Poly.of(self.frame.bound(self.count) + plan.slots), "tile"))
+        span, pieces = self.extent(self.span), text(self.tiles_in_span)
+        batch = self.clamped("batch", f"quotient(tile, (I){pieces})", self.extent(self.batch), False, self.lines)
+        self.lines.append(f"const I piece = tile - batch * {pieces};")
+        piece = Poly.of(Axis(Poly.of(self.frame.bound(self.tiles_in_span) + plan.slots), "piece"))
+        self.first_column, self.end_column = text(batch * span + piece * size), text((batch + 1) * span)
+        self.column = self.coordinates(self.batch, batch)
+        shift = self._misalignment(self.column | self.coordinates(self.layout.looped, self.origin))
         start = Poly.of(Axis(Poly.of(plan.width), "tx")) * plan.vector - shift
-        self.column = self.coordinates(self.layout.columns, tile * size + start + self.lane)
-        room = f"fxp::minimum((I){text(self.columns - tile * size)}, (I){size}) - start"
+        self.column |= self.coordinates(self.span, piece * size + start + self.lane)
+        room = f"fxp::minimum((I){text(span - piece * size)}, (I){size}) - start"
         self.lines.append(f"const int start = {text(start)}, first = fxp::maximum(-start, 0);")
         self.lines.append(f"const int last = fxp::minimum((I)({room}), (I){plan.vector});")
         self.offset = "start + l"
@@ -143,10 +152,13 @@ class Tile:
         return scope
 
     def _misalignment(self, coordinates: dict[Any, Poly]) -> Poly:
-        """How far into a vector of the lead tensor this run starts."""
-        lead, run = lead_access(self.region.accesses), self.layout.run
-        indirect = any(isinstance(leaf, Indirect) for leaf in lead.address.leaves)
-        if indirect or lead.address.stride(run[-1]) != 1 or overhang(self.demand, 2) == 1:
+        if overhang(self.demand, 2) == 1:
             return ZERO
-        start = lead.address.substitute(self.frame.rewritten | coordinates | dict.fromkeys(run, ZERO))
-        return (start + self.frame.offsets.get(lead.tensor, 0)) % self.plan.vector
+        return self.misalignment(lead_access(self.region.accesses), self.layout.run, coordinates, self.plan.vector)
+
+    def misalignment(self, access: Access, run: Sequence[Axis], coordinates: dict[Any, Poly], lanes: int) -> Poly:
+        """How far into one of the tensor's vectors a run starts."""
+        if any(isinstance(leaf, Indirect) for leaf in access.address.leaves) or access.address.stride(run[-1]) != 1:
+            return ZERO
+        start = access.address.substitute(self.frame.rewritten | coordinates | dict.fromkeys(run, ZERO))
+        return (start + self.frame.offsets.get(access.tensor, 0)) % lanes

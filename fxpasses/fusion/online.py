@@ -6,7 +6,7 @@ from collections.abc import Container
 from dataclasses import replace
 
 from fxpasses.fusion.builder import Builder
-from fxpasses.fusion.ir import Region, Value
+from fxpasses.fusion.ir import Region, Value, reachable
 
 
 def without_waiting(region: Region, build: Builder, stored: Container[Value]) -> Region:
@@ -23,7 +23,9 @@ def without_waiting(region: Region, build: Builder, stored: Container[Value]) ->
         term = unrounded(total.args[0])
         if total.attr.kind == "sum" and term.op == "exp" and (exponent := unrounded(term.args[0])).op == "sub":
             x, shift = exponent.args
-            if x in maxima and shift.axes.isdisjoint(region.reduced) and shift.stage > x.stage:
+            # Any other shift may be -inf where an element is too, and the NaN of that difference would be lost.
+            waits_for = [v for v in reachable([shift], lambda v: v.op == "reduce") if v.op in ("reduce", "load")]
+            if waits_for == [maxima.get(x)] and shift.axes.isdisjoint(region.reduced):
                 sums[total] = x, shift
     if not sums:
         return region
