@@ -167,3 +167,12 @@ def test_an_index_out_of_range_is_a_device_assert():
     )
     assert "valid 32.0 []" in result.stdout, result.stderr
     assert result.returncode and "device-side assert" in result.stderr and "index out of range" in result.stderr
+
+
+@on_kernels
+def test_a_sum_of_exponentials_under_another_shift_keeps_its_nan(target):
+    x = randn(4, 40, dtype=FLOAT)
+    x[1, 3] = -INF
+    compiled = Compiled(lambda x: (x - x.amin(1, True)).exp().sum(1) * x.amax(1), target)
+    assert compiled(x).isnan().tolist() == [False, True, False, False]
+    compiled.assert_all_fused()
