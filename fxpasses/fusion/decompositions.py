@@ -38,6 +38,10 @@ def _decomposes(*targets: Any) -> Callable[[Callable[..., Any]], None]:
     return lambda function: DECOMPOSITIONS.update(dict.fromkeys(targets, function))
 
 
+# Traced as itself it is contiguous, where `zero_` keeps its tensor's layout.
+_decomposes(aten.zero.default)(torch.zeros_like)
+
+
 def _widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 

@@ -70,6 +70,8 @@ def search(request, end_of_search):
 
 
 def pytest_runtest_logreport(report):
+    if report.failed and "search" in report.keywords:  # at once, since a long search may be cut short
+        print(f"\n{report.nodeid}\n{report.longreprtext[-6000:]}", flush=True)
     for name, text in report.user_properties:
         if name == "counts" and report.when == "teardown":
             suite, counts = json.loads(text)
@@ -77,7 +79,7 @@ def pytest_runtest_logreport(report):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if path := config.getoption("search_report"):
+    if (path := config.getoption("search_report")) and not hasattr(config, "workerinput"):
         Path(path).write_text(json.dumps({"torch": torch.__version__, **COUNTS}, indent=1, sort_keys=True))
     for suite, counts in COUNTS.items() if config.getoption("search") else ():
         totals = ", ".join(f"{n} {name}" for name, n in sorted(counts.items()) if ":" not in name)

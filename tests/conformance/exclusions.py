@@ -27,5 +27,5 @@ _STRIDES = """copysign floor_divide heaviside logaddexp logical_and logical_or l
     nn.functional.logsigmoid nn.LogSigmoid"""
 STRIDES = frozenset(_STRIDES.split())
 
-# Eager's float64 gradient uses 1/6 rounded to float32, so it is no reference.
-IN_FLOAT64 = frozenset({"nn.functional.hardsigmoid", "nn.Hardsigmoid"})
+# Eager's float64 kernels use 1/6 rounded to float32, so it is no reference.
+IN_FLOAT64 = frozenset({"nn.functional.hardsigmoid", "nn.Hardsigmoid", "nn.functional.hardswish", "nn.Hardswish"})

@@ -17,6 +17,7 @@ from fxpasses.cuda.source import HEADERS, header
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-fPIC", "-w", "-fno-strict-aliasing", "-fwrapv"]
+FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # a GPU faults where x86 does not
 
 # So small that modest tensors need clusters, cooperative grids and second reads.
 TINY_HOPPER = Limits(90, processors=4, threads=1024, shared=64 << 10, l2=64 << 10, bandwidth=1e5)

@@ -11,7 +11,7 @@ Index threadIdx, blockIdx, gridDim;
 
 namespace {
 
-constexpr size_t STACK = 256 << 10, MOST_THREADS = 1 << 14;
+constexpr size_t STACK = 64 << 10, MOST_THREADS = 1 << 19;
 struct Barrier { unsigned arrived = 0, generation = 0, words[2][32]; };
 struct Copy { void* to; const void* from; int bytes; };
 struct Fiber {

@@ -154,5 +154,6 @@ PROGRAMS = [
     gather("embedding", lambda table, ids: F.layer_norm(F.embedding(ids, table), (64,)), (50, 64), (4, 9), 50),
     gather("gather", lambda x, ids: (x * 2).gather(1, ids), (8, 30), (8, 21), 30),
     gather("index", lambda x, ids: x[ids - 3, :, ids] + 1, (6, 7, 8), (5,), 6),
+    plain("zeroed", lambda x: (-x.t()).zero_() + 1, (8, 6)),
     plain("zero_dim", lambda a, b: a * b + 1, (), ()),
 ]

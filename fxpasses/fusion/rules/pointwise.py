@@ -194,7 +194,6 @@ for _name, _number in (("zeros", 0), ("ones", 1)):
     _lower = partial(lambda number, site, *_: site.operand(number), _number)
     lowers(getattr(aten, _name).default)(_lower)
     lowers(getattr(aten, f"{_name}_like").default, getattr(aten, f"new_{_name}").default, ignores=0)(_lower)
-lowers(aten.zero.default, ignores=0)(lambda site, _: site.operand(0))
 lowers(aten._efficientzerotensor.default)(lambda site, *_: site.operand(0))  # ATen's has no memory for a kernel to read
 
 
