@@ -82,9 +82,10 @@ class Loops:
         keeps = {} if is_last else self.held | new
         landed, copies = self.landing(self.loads(work, {}, keeps), self.held | new, once)
 
-        def copy(count: int, first: str, conditions: list[str]) -> list[str]:
-            body = guarded([*conditions, "j < items"], ["do {", *copies, "} while (false);"])
-            return unrolled(count, [f"const int j = {first} + u, k = {item};", *body, "commit_copies();"])
+        def copy(position: str, condition: str | None = None) -> list[str]:
+            """One group for each position, even an empty one, since waiting counts groups."""
+            body = guarded([condition, "j < items"], ["do {", *copies, "} while (false);"])
+            return [f"const int j = {position}, k = {item};", *body, "commit_copies();"]
 
         def loop(start: int, end: str, ready: Places, keeps: Places, lands: bool) -> None:
             count = plan.unroll if lands or self.loads(work, ready, keeps) else min(plan.unroll, 2)
@@ -92,7 +93,7 @@ class Loops:
             body = [f"await_copies<{size - count}>();"] * lands
             self.run(work, _Batch(count, "first_item", end, item, ready, keeps, kept, once), body)
             if landed and overflows:
-                body += copy(count, f"first_item + {size}", [f"j - {size} < {end}"])
+                body += unrolled(count, copy(f"first_item + {size} + u", f"j - {size} < {end}"))
             elif lands:
                 body += ["commit_copies();"] * count
             head = f"for (int first_item = {start}; first_item < {end}; first_item += {count})"
@@ -101,7 +102,7 @@ class Loops:
         if self.held:
             loop(0, f"fxp::minimum(items, {size})", self.held, {} if is_last else new, lands=False)
         elif landed:
-            self.tile.lines += ["#pragma unroll 4", *copy(size, "0", [])[1:]]
+            self.tile.lines += ["#pragma unroll 4", *block(f"for (int u = 0; u < {size}; ++u)", copy("u"))]
         if overflows or not self.held:
             keeps = {value: place for value, place in keeps.items() if landed.get(value) != place}
             loop(size if self.held else 0, "items", landed, keeps, lands=bool(landed))
@@ -128,9 +129,9 @@ class Loops:
         landed = {}
         for value, statement in copies.items():
             host = next((other for other in free if other.dtype == value.dtype), None)
-            if value in places or host:
-                landed[value] = places[value] if value in places or not host else free.pop(host)
-                scope.lines.append(statement.replace("{}", landed[value]))
+            if place := places.get(value) or (host and free.pop(host)):
+                landed[value] = place
+                scope.lines.append(statement.replace("{}", place))
         return landed, scope.lines
 
     def loads(self, work: Work, ready: Places, keeps: Places) -> dict[Value, Access]:

@@ -37,7 +37,8 @@ def _apply(op: Any, decomposition: Callable[..., Any] | None, device_type: str, 
     if (results := without_expansion(op, *args, **kwargs)) is not NotImplemented or decomposition is None:
         return results
     results = decomposition(*args, **kwargs)
-    if results is NotImplemented or op is torch.ops.aten.zero.default or any(r.alias_info for r in op._schema.returns):
+    mistraced = op is torch.ops.aten.zero.default  # its own strides are the ones that its decomposition corrects
+    if results is NotImplemented or mistraced or any(r.alias_info for r in op._schema.returns):
         return results
     with disable_proxy_modes_tracing():
         expected = op(*args, **kwargs)
