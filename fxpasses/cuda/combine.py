@@ -138,7 +138,9 @@ class Results:
         segment, exchange = self.tile.demand.segment, self._shared(value, self.slots)
         args = ", ".join(str(self.scope.value(arg)) for arg in value.args)
         self._share(f"{exchange}[slot] = {state_type(value)}::of({args});")
-        return self.scope.bind(_gather(self.threads, segment, f"{exchange}[slot / {segment} * {segment} + i]"), False)
+        # A skewed tile may have spare slots after its last segment.
+        first = f"fxp::minimum(slot / {segment}, {self.slots // segment - 1}) * {segment}"
+        return self.scope.bind(_gather(self.threads, segment, f"{exchange}[{first} + i]"), False)
 
     def _share(self, statement: str) -> None:
         self.lines += [f"if (has_slot && member == 0) {statement}", "__syncthreads();"]

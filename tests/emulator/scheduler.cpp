@@ -1,4 +1,5 @@
 // Schedules the fibers. A thread runs until it must wait, so a missing barrier shows as a wrong result.
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -11,7 +12,7 @@ Index threadIdx, blockIdx, gridDim;
 
 namespace {
 
-constexpr size_t STACK = 64 << 10, MOST_THREADS = 1 << 19;
+constexpr size_t STACK = 64 << 10, MOST_THREADS = 1 << 19, SHARED = 256 << 10;
 struct Barrier { unsigned arrived = 0, generation = 0, words[2][32]; };
 struct Copy { void* to; const void* from; int bytes; };
 struct Fiber {
@@ -24,8 +25,8 @@ struct Fiber {
 
 std::vector<Fiber> fibers;
 std::vector<Barrier> barriers[4];
-std::vector<std::vector<unsigned char>> shared;
-unsigned sizes[4], current, progress;
+std::vector<unsigned char*> shared_ends;  // each is followed by pages that fault
+unsigned sizes[4], current, progress, shared_size;
 void* home[5];
 void (*body)(const void*);
 const void* parameters;
@@ -35,7 +36,7 @@ int range_count;
 
 // swapcontext makes a system call each time, so it only starts a fiber.
 [[gnu::noinline]] void jump_to(void** target) { __builtin_longjmp(target, 1); }
-[[gnu::noinline]] void pause() { if (!__builtin_setjmp(fibers[current].jump)) jump_to(home); }
+[[gnu::noinline]] void yield() { if (!__builtin_setjmp(fibers[current].jump)) jump_to(home); }
 void enter() { body(parameters), fibers[current].done = true, ++progress, jump_to(home); }
 
 [[gnu::noinline]] void resume(Fiber& fiber) {
@@ -48,6 +49,12 @@ void enter() { body(parameters), fibers[current].done = true, ++progress, jump_t
   fiber.start.uc_stack = {stacks + STACK * current, 0, STACK};
   makecontext(&fiber.start, enter, 0);
   setcontext(&fiber.start);
+}
+
+void add_shared_memory() {
+  auto* pages = (unsigned char*)mmap(0, 2 * SHARED, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  mprotect(pages, SHARED, PROT_READ | PROT_WRITE);
+  shared_ends.push_back(pages + SHARED);
 }
 
 }  // namespace
@@ -64,7 +71,7 @@ void emulator_sync(int level, bool arrive, bool wait) {
     mine = barrier.generation + 1, ++progress;
     if (++barrier.arrived == sizes[level]) barrier.arrived = 0, ++barrier.generation;
   }
-  while (wait && barrier.generation < mine) pause();
+  while (wait && barrier.generation < mine) yield();
 }
 
 unsigned emulator_shuffle(unsigned word, unsigned lane) {
@@ -90,7 +97,7 @@ void emulator_await(int pending) {
 }
 
 unsigned char* emulator_shared(int rank) {
-  return shared[rank < 0 ? current / sizes[1] : current / sizes[2] * (sizes[2] / sizes[1]) + rank].data();
+  return shared_ends[rank < 0 ? current / sizes[1] : current / sizes[2] * (sizes[2] / sizes[1]) + rank] - shared_size;
 }
 
 void emulator_check(const void* at, int bytes) {
@@ -108,11 +115,16 @@ const char* emulator_launch(void (*kernel)(const void*), const void* packed, uns
   if (together * threads > MOST_THREADS) return "too many threads at once";
   body = kernel, parameters = packed, failure = nullptr, ranges = memory, range_count = count, gridDim.x = blocks;
   sizes[0] = 32, sizes[1] = threads, sizes[2] = threads * cluster, sizes[3] = cooperative ? threads * blocks : 0;
-  fibers.resize(together * threads);
+  fibers.resize(together * threads), shared_size = shared_bytes;
+  while (shared_ends.size() < together) add_shared_memory();
+  struct sigaction on_fault = {}, previous;
+  on_fault.sa_flags = SA_NODEFER;
+  on_fault.sa_handler = [](int) { emulator_fail("access past the end of shared memory, or a wild one"), jump_to(home); };
+  sigaction(SIGSEGV, &on_fault, &previous);
   for (unsigned first = 0; first < blocks && !failure; first += together) {
     for (Fiber& fiber : fibers) fiber.started = fiber.done = false, fiber.copies.clear();
     for (auto& level : barriers) level.assign(fibers.size() / 32, {});
-    shared.assign(together, std::vector<unsigned char>(shared_bytes + 4096, 0xff));  // NaN, until it is written
+    for (unsigned i = 0; i < together; ++i) memset(shared_ends[i] - shared_size, 0xff, shared_size);  // NaN, until written
     for (bool running = true; running && !failure;) {
       const unsigned before = progress;
       running = false;
@@ -129,10 +141,8 @@ const char* emulator_launch(void (*kernel)(const void*), const void* packed, uns
       }
       if (running && progress == before) emulator_fail("deadlock");
     }
-    for (auto& bytes : shared)
-      for (unsigned i = shared_bytes; i < bytes.size(); ++i)
-        if (bytes[i] != 0xff) emulator_fail("write past the end of shared memory");
   }
+  sigaction(SIGSEGV, &previous, nullptr);
   return failure;
 }
 

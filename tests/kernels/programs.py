@@ -109,6 +109,7 @@ CORE = [
     plain("wide_softmax", lambda x: x.softmax(-1), (3, 20001)),
     plain("column_softmax", lambda x: x.log_softmax(1), (3, 200, 40), kernels=(1, 1)),
     plain("odd_column_softmax", lambda x: x.softmax(1), (3, 150, 69), kernels=(1, 1)),
+    plain("sum_of_odd_columns", lambda x, w: (s := x.sum(0), (s * w).sum()), (3, 5), (5,), dtype=torch.float64),
     plain("amax_scale", lambda x: x / x.abs().amax(), (300, 171), dtype=BF16),
     plain("argmax", lambda x: (*x.max(1), x.argmin(1)), (6, 4099)),
     plain("column_argmax", lambda x: x.argmax(0), (900, 24), dtype=FLOAT),
