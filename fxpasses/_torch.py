@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils._pytree as pytree  # noqa: F401
@@ -48,7 +48,7 @@ def empty_fake(
 @contextmanager
 def shape_inference(mode: FakeTensorMode) -> Iterator[None]:
     """Run ATen operators on fake tensors exactly as written, whatever the caller's autocast and gradient modes."""
-    with mode, torch.no_grad(), torch._C._DisableAutocast(), enable_python_dispatcher():
+    with mode, torch.no_grad(), no_autocast(), enable_python_dispatcher():
         yield
 
 
@@ -77,8 +77,12 @@ def size_hint(size: Any) -> int:
     return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, 64)))
 
 
-foreach_copy_ = torch._foreach_copy_
+foreach_copy_, foreach_mul = torch._foreach_copy_, torch._foreach_mul
+use_count = torch.Tensor._use_count  # type: ignore[attr-defined]
 no_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
+no_autocast = torch._C._DisableAutocast
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def storage_use_count(storage: torch.UntypedStorage) -> int:
@@ -144,15 +148,20 @@ def aot_metadata() -> Any:
     return context and context.fw_metadata
 
 
-def plain_inference_mutations(inputs: Sequence[Any]) -> list[int] | None:
-    """The inputs whose versions AOTAutograd's run-time wrappers would bump, or None if they would do anything more."""
+class PlainCall(NamedTuple):
+    mutated: list[int]  # the inputs whose versions must be bumped
+    differentiable: list[bool]  # for each output
+
+
+def plain_call(inputs: Sequence[Any]) -> PlainCall | None:
+    """What AOTAutograd's run-time wrappers do for the graph being compiled, or None if they would do anything more."""
+    from torch._dynamo import config
+
     context, meta = TracingContext.try_get(), aot_metadata()
-    if context is None or meta is None or context.fakify_first_call or torch._C._is_any_autocast_enabled():
+    if context is None or meta is None or context.fakify_first_call or config.compiled_autograd:
         return None
     tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
     if any(type(x) not in (torch.Tensor, torch.nn.Parameter, FakeTensor) for x in tensors):
-        return None
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         return None
     epilogue = meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.num_intermediate_bases
     effects = meta.tokens or meta.is_rng_op_functionalized or meta.grad_enabled_mutation is not None
@@ -162,7 +171,35 @@ def plain_inference_mutations(inputs: Sequence[Any]) -> list[int] | None:
     written = {storage_key(inputs[i]) for i in meta.mutated_graph_handled_indices}
     if sum(storage_key(x) in written for x in tensors if written and x.layout is torch.strided) > len(written):
         return None  # aliased inputs are merged into one base
-    return list(meta.mutated_graph_handled_indices_seen_by_autograd)
+    mutated = list(meta.mutated_graph_handled_indices_seen_by_autograd)
+    return PlainCall(mutated, [output.requires_grad for output in meta.output_info])
+
+
+def is_plain_autograd() -> bool:
+    """Whether gradients are on, with no saved-tensor hooks, function transform or forward-mode differentiation."""
+    return (
+        torch.is_grad_enabled()
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+    )
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python prologue, which is for function transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type, misc]
+
+
+def plain_tangent(tangent: torch.Tensor | None) -> torch.Tensor | None:
+    """One whose memory holds its values, or None for zeros."""
+    if tangent is None or tangent._is_zerotensor():
+        return None
+    if type(tangent) is not torch.Tensor:  # such as the pending result of a collective
+        from torch._functorch._aot_autograd import runtime_wrappers, schemas
+
+        plain = schemas.PlainTensorMeta(0, schemas.MemoryFormatMeta(memory_format=torch.contiguous_format))
+        return runtime_wrappers.AOTDispatchAutograd.process_runtime_tangent(tangent, plain)[0]
+    return tangent.resolve_neg()
 
 
 def min_cut_partition(choose: Callable[..., Any], joint: Any, inputs: Any, **settings: Any) -> Any:

@@ -6,11 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from fxpasses._torch import increment_version, no_view_tracking, plain_inference_mutations
+from fxpasses._torch import PlainCall, increment_version, is_any_autocast_enabled, no_view_tracking
 from fxpasses.cuda.program import as_traced
 from fxpasses.errors import GraphError
 from fxpasses.passes.values import dense_strides, dim_order, signature, size_hint, tensor_of
@@ -37,12 +38,15 @@ def in_aten(gm: GraphModule) -> Boxed:
     return run
 
 
-def without_wrappers(run: Boxed, gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any] | None:
+def is_tangent(placeholder: Node) -> bool:
+    return str(placeholder.target).startswith("tangents")
+
+
+def without_wrappers(run: Boxed, call: PlainCall, inputs: Sequence[Any]) -> Callable[..., Any] | None:
     """A call that skips AOTAutograd's run-time wrappers, if they would have nothing to do for this inference graph."""
-    mutated = plain_inference_mutations(inputs)
-    if mutated is None or len(inputs) != len(gm.graph.find_nodes(op="placeholder")):
+    if is_any_autocast_enabled() or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)):
         return None
-    if not mutated:
+    if not (mutated := call.mutated):
         return lambda *args: run([*args])
 
     def mutating(*args: Any) -> Any:

@@ -12,16 +12,18 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxpasses import cuda, fusion
-from fxpasses._torch import aot_compile, aot_metadata, min_cut_partition, pytree
+from fxpasses._torch import PlainCall, aot_compile, aot_metadata, min_cut_partition, plain_call, pytree
 from fxpasses.options import Options
 from fxpasses.passes import prepare_for_fusion, stamp_origins
 from fxpasses.passes.cancelling import cancel_casts
 from fxpasses.passes.records import Records, records_of
-from fxpasses.pipeline.calls import Boxed, as_boxed, check_inputs, conform_inputs, in_aten, without_wrappers
+from fxpasses.pipeline.calls import Boxed, as_boxed, check_inputs, conform_inputs, in_aten, is_tangent, without_wrappers
 from fxpasses.pipeline.decomposing import decompose, decompositions_for
 from fxpasses.pipeline.replay import Replayer, why_not_replayable
 from fxpasses.pipeline.saved import choose_saved
+from fxpasses.pipeline.training import Training, is_static
 from fxpasses.rewrites import rewrite_for_speed
+from fxpasses.rewrites.attention import lift_query_masks
 from fxpasses.rewrites.nodes import on_device
 from fxpasses.rewrites.recompute import recompute_activations
 from fxpasses.rewrites.sharing import share_casts
@@ -45,6 +47,7 @@ class _Joint:
     records: Records
     fused: bool
     forward_outputs: int
+    backward: GraphModule
 
     def __deepcopy__(self, memo: object) -> _Joint:  # AOTAutograd copies the backward graph
         return self
@@ -62,6 +65,7 @@ class Compiler:
         return self
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        lift_query_masks(gm, self.target.device_type)
         stamp_origins(gm)
         return self.compile_module(gm, example_inputs)
 
@@ -69,24 +73,34 @@ class Compiler:
         self, module: torch.nn.Module, inputs: Sequence[Any], resident: Collection[int] = ()
     ) -> Callable[..., Any]:
         """For a module with flat inputs and outputs, whose caller guards them. `resident` inputs seldom move."""
-        direct, examples = [], list(inputs)
+        compiled: dict[Kind, tuple[GraphModule, Boxed]] = {}
+        calls: list[PlainCall | None] = []
+        examples = list(inputs)
 
-        def inference(gm: GraphModule, _: object) -> Boxed:
-            run = self._compile("inference", gm, resident)
-            direct.append(without_wrappers(run, gm, examples))
-            return run
+        def compile_graph(kind: Kind, gm: GraphModule, _: object) -> Boxed:
+            if kind != "backward" and len(gm.graph.find_nodes(op="placeholder")) == len(examples):
+                calls.append(plain_call(examples))
+            compiled[kind] = gm, self._compile(kind, gm, resident)
+            return compiled[kind][1]
 
-        settings = self._aot_settings(lambda kind, gm, _: self._compile(kind, gm, resident))
-        wrapped = aot_compile(module, inputs, settings | {"inference_compiler": inference})
-        examples.clear()  # AOTAutograd keeps `inference`, which would keep these tensors alive
-        return next(filter(None, direct), wrapped)
+        general = aot_compile(module, inputs, self._aot_settings(compile_graph))
+        examples.clear()  # AOTAutograd keeps `compile_graph`, which would keep these tensors alive
+        if (call := next(iter(calls), None)) is None or "backward" in compiled:
+            return general
+        if "inference" in compiled:
+            return without_wrappers(compiled["inference"][1], call, inputs) or general
+        forward, run = compiled["forward"]
+        joint = forward.meta[_JOINT]
+        if not (joint.fused and is_static(forward, joint.backward)):
+            return general
+        return Training(call, forward, run, joint.backward, functools.partial(self._compile, "backward"), general)
 
     def aot_options(self) -> dict[str, Any]:
         return self._aot_settings(lambda kind, gm, _: self._compile_checked(kind, gm))
 
     def aot_compiler(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         """For a graph that someone else's partitioner made, or none."""
-        backward = any(map(_is_tangent, gm.graph.find_nodes(op="placeholder")))
+        backward = any(map(is_tangent, gm.graph.find_nodes(op="placeholder")))
         if not self._is_fused(gm):
             return self._compile("backward" if backward else "inference", gm)
         gm = decompose(gm, self.target.device_type)
@@ -129,7 +143,7 @@ class Compiler:
         choose = functools.partial(choose_saved, fusible=fusible)
         halves = min_cut_partition(choose, joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
         for half in halves:
-            half.meta[_JOINT] = _Joint(records_of(joint), fused, num_fwd_outputs)
+            half.meta[_JOINT] = _Joint(records_of(joint), fused, num_fwd_outputs, halves[1])
         return halves
 
     def _compile_checked(self, kind: Kind, gm: GraphModule) -> Boxed:
@@ -160,11 +174,7 @@ def _replayed(run: Boxed, kind: Kind, gm: GraphModule, resident: Collection[int]
         warnings.warn(f"fxpasses: this {kind} graph runs without CUDA graphs because {reason}", stacklevel=1)
         return run
     if kind == "backward":
-        resident = [i for i, node in enumerate(gm.graph.find_nodes(op="placeholder")) if not _is_tangent(node)]
+        resident = [i for i, node in enumerate(gm.graph.find_nodes(op="placeholder")) if not is_tangent(node)]
     outputs = pytree.tree_leaves(gm.graph.output_node().args)
     joint = gm.meta.get(_JOINT) if kind == "forward" else None
     return Replayer(run, gm, resident, visible=joint.forward_outputs if joint else len(outputs))
-
-
-def _is_tangent(placeholder: Node) -> bool:
-    return str(placeholder.target).startswith("tangents")

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from fxpasses._torch import OpOverload, foreach_copy_, pytree, storage_key, storage_use_count
+from fxpasses._torch import OpOverload, foreach_copy_, foreach_mul, pytree, storage_key, storage_use_count, use_count
 from fxpasses.errors import FxPassesError
 from fxpasses.pipeline.calls import Boxed
 
@@ -99,6 +100,12 @@ def _alias(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
     return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
+def _copies(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Of one dtype. Multiplying by one is the only batched operator that also allocates its results."""
+    batched = len(tensors) > 1 and tensors[0].is_floating_point() and tensors[0].itemsize > 1
+    return foreach_mul(tensors, 1) if batched else [tensor.clone() for tensor in tensors]
+
+
 class Recording:
     """One captured run, with buffers of its own for the inputs whose addresses change."""
 
@@ -112,13 +119,12 @@ class Recording:
 
         self.passed: list[tuple[int, int]] = []  # output, input
         self.viewed: list[tuple[int, int, Any, Any, int]] = []  # output, input, shape, strides, relative offset
-        self.lent: list[int] = []
-        self.copied: list[int] = []  # alone in their storage
+        self.lent: list[Tensor] = []
+        self.copied: dict[torch.dtype, list[int]] = {}  # alone in their storage
         self.shared: dict[int, list[int]] = {}  # by storage
         self._sort_outputs(inputs, visible)
-        self.sources = [self.outputs[i] for i in self.copied]
-        self.storages = [self.outputs[i].untyped_storage() for i in self.lent]
-        self.idle_counts = [*map(storage_use_count, self.storages)]
+        self.storages = [x.untyped_storage() for x in self.lent]
+        self.idle_counts: tuple[list[int], ...] = ()  # taken at the first call, when nothing else holds them
 
     def _sort_outputs(self, inputs: list[Any], visible: int) -> None:
         by_identity = {id(t): i for i, t in enumerate(inputs)}
@@ -136,31 +142,36 @@ class Recording:
                     self.viewed.append((index, source, out.shape, out.stride(), offset))
                 self.outputs[index] = None  # a recording keeps no input alive
             elif index >= visible:
-                self.lent.append(index)
+                self.lent.append(out)
             elif sharers[storage_key(out)] == 1 and out.untyped_storage().nbytes() == out.nbytes and all(out.stride()):
-                self.copied.append(index)
+                self.copied.setdefault(out.dtype, []).append(index)
             else:
                 self.shared.setdefault(storage_key(out), []).append(index)
 
+    def _counts(self) -> tuple[list[int], ...]:
+        """A lent tensor may be held by Python, by autograd, or through an alias that a hook made."""
+        return (
+            [*map(sys.getrefcount, self.lent)],
+            [*map(use_count, self.lent)],
+            [*map(storage_use_count, self.storages)],
+        )
+
     def is_idle(self) -> bool:
-        return [*map(storage_use_count, self.storages)] == self.idle_counts
+        return self._counts() == self.idle_counts
 
     def __call__(self, args: list[Any]) -> list[Any]:
+        self.idle_counts = self.idle_counts or self._counts()
         if self.moving:
             foreach_copy_(self.buffers, [args[i] for i in self.moving])
         self.replay()
         results = list(self.outputs)
-        if self.copied:
-            copies = [*map(torch.empty_like, self.sources)]
-            foreach_copy_(copies, self.sources)
-            for index, copy in zip(self.copied, copies, strict=True):
+        for group in self.copied.values():
+            for index, copy in zip(group, _copies([results[i] for i in group]), strict=True):
                 results[index] = copy
         for group in self.shared.values():
             storage = results[group[0]].untyped_storage().clone()
             for index in group:
                 results[index] = _alias(storage, results[index])
-        for index in self.lent:
-            results[index] = results[index].detach()
         for index, source in self.passed:
             results[index] = args[source]
         for index, source, shape, strides, offset in self.viewed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import GraphModule
 
-from fxpasses.rewrites.convolutions import split_bias, use_channels_last
+from fxpasses.rewrites.convolutions import split_bias, use_channels_last, use_matrix_products
 from fxpasses.rewrites.nodes import Predicate
 from fxpasses.rewrites.products import pad_products
 from fxpasses.rewrites.sharing import share_casts
@@ -16,3 +16,4 @@ def rewrite_for_speed(gm: GraphModule, device_type: str, fusible: Predicate) -> 
     split_bias(gm, device_type)
     use_channels_last(gm, device_type, fusible)
     pad_products(gm, device_type, fusible)
+    use_matrix_products(gm, device_type)

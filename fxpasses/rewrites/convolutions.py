@@ -1,4 +1,4 @@
-"""Convolutions: split their bias off so that it fuses, and run half-precision ones in channels-last."""
+"""Convolutions: split their bias off so that it fuses; run half ones in channels-last, and 1x1 ones as products."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from torch.fx import GraphModule, Node
 from fxpasses.passes.batch_norm_calls import batch_norm_call
 from fxpasses.passes.builder import Builder
 from fxpasses.passes.dtypes import HALF_TYPES
-from fxpasses.passes.operators import operator_name
+from fxpasses.passes.operators import named_arguments, operator_name
 from fxpasses.passes.values import dense_strides, same_strides, size_hint
-from fxpasses.rewrites.nodes import Predicate, aten, on_device, value
+from fxpasses.rewrites.nodes import Predicate, aten, on_device, tensors, value
 from fxpasses.rewrites.strides import Relayout
 
 FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
@@ -71,6 +71,48 @@ def use_channels_last(gm: GraphModule, device_type: str, fusible: Predicate) -> 
         return fusible(node) or operator_name(node.target) in FOLLOW_THEIR_INPUT or batch_norm_call(node) is not None
 
     Relayout(gm, rewrite, takes_any_layout).run()
+
+
+def use_matrix_products(gm: GraphModule, device_type: str) -> None:
+    """A 1x1 convolution in channels-last is a matrix product, and cuBLAS takes less of the host's time than cuDNN."""
+    build = Builder(gm.graph)
+
+    def matrix(image: Node) -> Node:
+        return build(aten.view.default, build(aten.permute.default, image, [0, 2, 3, 1]), [-1, value(image).shape[1]])
+
+    def replace(old: Node, a: Node, b: Node, rows_of: Node) -> None:
+        shape = [build.size(rows_of, 0), *value(old).shape[1:]]
+        product = build(aten.mm.default, a, b)
+        build.replace(old, build(aten.as_strided.default, product, shape, list(value(old).stride())))
+
+    for node in filter(_is_product, _calls(gm, FORWARD, device_type)):
+        x, weight = node.args[:2]
+        build.before(node)
+        replace(node, matrix(x), build(aten.t.default, matrix(weight)), x)
+    for node in filter(_is_product, _calls(gm, BACKWARD, device_type)):
+        gradient, x, weight = node.args[:3]
+        build.before(node)
+        rows = matrix(gradient)
+        for result in list(node.users):
+            if not result.users:
+                gm.graph.erase_node(result)
+            elif result.args[1] == 0:
+                replace(result, rows, matrix(weight), gradient)
+            else:
+                replace(result, build(aten.t.default, rows), matrix(x), weight)
+        gm.graph.erase_node(node)
+
+
+def _is_product(node: Node) -> bool:
+    call = named_arguments(node)
+    weight, operands = value(call["weight"]), [value(operand) for operand in node.all_input_nodes]
+    images = [x for x in (*operands, *tensors(node)) if isinstance(x, torch.Tensor)]
+    if not _is_half_2d(node) or not all(type(n) is int and n for x in images for n in (*x.shape[1:], *x.stride())):
+        return False
+    plain = {*call["stride"], *weight.shape[2:], call["groups"]} == {1} and not any(call["padding"])
+    # cuDNN pads rows that are off the 16-byte grid, which pays unless there is only one pixel.
+    aligned = weight.shape[0] % 8 == weight.shape[1] % 8 == 0 or images[0].shape[2:] == (1, 1)
+    return plain and aligned and not call["transposed"] and all(map(_is_channels_last, images))
 
 
 def _is_half_2d(node: Node) -> bool:

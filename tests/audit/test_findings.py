@@ -62,7 +62,8 @@ def test_backward_and_outputs_are_named_as_the_user_knows_them(report):
 def test_the_tables_describe_what_the_backend_compiles(report):
     model, inputs, kwargs = net()
     graphs = []
-    torch.compile(model, backend=Compiler(Options(), Evaluator(), graphs.append))(*inputs, **kwargs)["loss"].backward()
+    result = torch.compile(model, backend=Compiler(Options(), Evaluator(), graphs.append))(*inputs, **kwargs)
+    (result["loss"] + result["logits"].square().sum()).backward()
     assert [region.bytes_after for region in report.regions] == [
         region.bytes for graph in graphs for region in graph.program.schedule.regions
     ]

@@ -78,12 +78,19 @@ def test_held_results_are_never_overwritten(replaying):
     replaying.assert_fused("inference")
 
 
+@pytest.mark.parametrize("route", ["direct", "dynamic", "hooks"])
 @pytest.mark.parametrize("forwards", [1, 2])
-def test_training_with_accumulated_gradients(replaying, forwards):
+def test_training_with_accumulated_gradients(replaying, forwards, route):
     """With two forwards before one backward, the second must not overwrite what the first saved."""
     model = small_network().to(replaying.device)
     reference = copy.deepcopy(model)
-    runs = replaying.compile(model, GRAPHS), reference
+    compiled = replaying.compile(model, GRAPHS, dynamic=route == "dynamic")
+
+    def with_hooks(x):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+            return compiled(x)
+
+    runs = with_hooks if route == "hooks" else compiled, reference
     optimizers = [torch.optim.SGD(m.parameters(), 0.05) for m in (model, reference)]
     losses = [], []
     for index in range(8):

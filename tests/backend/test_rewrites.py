@@ -142,13 +142,48 @@ def test_an_nchw_network_trains_in_channels_last(fusing):
 
 
 def test_batch_norm_and_pooling_stay_in_channels_last(fusing):
-    layers = nn.Conv2d(3, 72, 3), nn.BatchNorm2d(72), nn.SiLU(), nn.AvgPool2d(2), nn.Conv2d(72, 8, 1)
+    layers = nn.Conv2d(3, 72, 3), nn.BatchNorm2d(72), nn.SiLU(), nn.AvgPool2d(2), nn.Conv2d(72, 8, 3)
     model = Autocast(nn.Sequential(*layers)).to(fusing.device)
     assert_like_eager(fusing.compile, model, fusing.randn(4, 3, 10, 10))
     tensors = [t.meta["val"] for g in fusing.graphs for region in g.program.schedule.regions for t in region.tensors]
     activations = [x for x in tensors if x.shape[:2] == (4, 72)]
     assert activations
     assert all(x.stride(1) == 1 for x in activations)
+
+
+@pytest.mark.parametrize("dynamic_batch", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_pointwise_convolutions_are_products(fusing, layout, dynamic_batch):
+    squeeze = nn.AdaptiveAvgPool2d(1), nn.Conv2d(72, 6, 1), nn.SiLU(), nn.Conv2d(6, 5, 1)
+    model = nn.Sequential(nn.Conv2d(8, 72, 1), nn.SiLU(), nn.Conv2d(72, 72, 1, bias=False), *squeeze)
+    x = fusing.randn(4, 8, 5, 3, dtype=HALF).contiguous(memory_format=layout).requires_grad_()
+
+    def compile_(model):
+        compiled = fusing.compile(model)
+        return lambda x: (dynamic_batch and torch._dynamo.mark_dynamic(x, 0)) or compiled(x)
+
+    assert_like_eager(compile_, model.to(fusing.device, HALF, memory_format=layout), x)
+    for kind, count in (("forward", 4), ("backward", 8)):
+        assert [call.node.target for call in fusing.graph(kind).program.schedule.calls] == [aten.mm.default] * count
+
+
+@pytest.mark.parametrize(
+    ("channels", "settings"), [(8, {"stride": 2}), (8, {"padding": 1}), (8, {"groups": 8}), (6, {})], ids=str
+)
+def test_other_convolutions_are_not_products(channels, settings):
+    inputs = integers(2, channels, 4, 4), integers(72, channels // settings.get("groups", 1), 1, 1)
+    assert calls(rewritten(lambda x, w: F.conv2d(x, w, **settings), *inputs), aten.convolution.default)
+
+
+def test_a_mask_of_queries_is_taken_out_of_attention(fusing):
+    def attend(q, k, v, keep):
+        mask = (keep > 0)[:, None, :, None].expand(-1, 1, -1, k.shape[2])
+        return F.scaled_dot_product_attention(q, k, v, mask).view(2, -1)
+
+    inputs = [fusing.randn(2, 3, 16, 8, dtype=HALF, grad=True) for _ in range(3)]
+    assert_like_eager(fusing.compile, attend, *inputs, fusing.randn(2, 16))
+    (call,) = [c for c in fusing.graph("forward").program.schedule.calls if "attention" in str(c.node.target)]
+    assert len(call.node.all_input_nodes) == 3
 
 
 def test_equal_casts_are_made_once_unless_returned():

@@ -1,0 +1,115 @@
+"""How a compiled forward and backward behave inside autograd."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+
+def head(x, w):
+    logits = (x @ w).tanh() * 3
+    return logits, logits.log_softmax(-1)[:, 0].mean(), logits.argmax(-1)
+
+
+@pytest.fixture
+def inputs(fusing):
+    return fusing.randn(6, 8, grad=True), fusing.randn(8, 24, grad=True)
+
+
+def tangent_sizes(graph):
+    return [n.meta["val"].numel() for n in graph.gm.graph.find_nodes(op="placeholder") if "tangents" in n.name]
+
+
+def test_unused_and_summed_results_need_no_whole_gradient(fusing, inputs):
+    compiled = fusing.compile(head)
+    losses = [
+        (lambda y, loss: loss, [1]),
+        (lambda y, loss: y.sum(), [1]),
+        (lambda y, loss: y.sum() * 2 + loss, [1, 1]),
+        (lambda y, loss: y.square().sum(), [144]),
+        (lambda y, loss: y.sum(0).square().sum() + loss, [144, 1]),
+    ]
+    for objective, sizes in losses:
+        ours, eager = (torch.autograd.grad(objective(*run(*inputs)[:2]), inputs) for run in (compiled, head))
+        torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+        assert tangent_sizes(fusing.graphs[-1]) == sizes
+    assert not compiled(*inputs)[2].requires_grad
+    fusing.assert_fused("forward", "backward")
+
+
+def test_a_summed_result_that_is_its_own_gradient(fusing, inputs):
+    x, _ = inputs
+    fusing.compile(lambda t: t.t() + 1)(x).sum().backward()
+    assert torch.equal(x.grad.add_(1), torch.full_like(x, 2))
+
+
+def test_a_gradient_that_is_negated_lazily(fusing, inputs):
+    x, _ = inputs
+    upstream = fusing.randn(6, 8)
+    (gradient,) = torch.autograd.grad(fusing.compile(lambda t: t * 2)(x), x, torch._neg_view(upstream))
+    assert torch.equal(gradient, -2 * upstream)
+
+
+@pytest.mark.parametrize("edited", ["input", "result", "view of a saved tensor"])
+def test_an_edit_of_what_backward_reads_is_an_error(fusing, inputs, edited):
+    def fn(x, w):
+        product = x @ w
+        return product.view(2, 3, -1) if "view" in edited else product, product.sin().sum()
+
+    x, w = inputs[0] * 1, inputs[1]
+    result, loss = fusing.compile(fn)(x, w)
+    (x if edited == "input" else result).mul_(2)
+    with pytest.raises(RuntimeError, match=r"modified by an in-?place operation"):
+        loss.backward()
+
+
+def test_a_second_backward_is_an_error(fusing, inputs):
+    loss = fusing.compile(head)(*inputs)[1]
+    loss.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_double_backward_is_an_error(fusing, inputs):
+    gradients = torch.autograd.grad(fusing.compile(head)(*inputs)[1], inputs, create_graph=True)
+    torch.testing.assert_close(gradients, torch.autograd.grad(head(*inputs)[1], inputs))
+    with pytest.raises(RuntimeError, match="double backward"):
+        (gradients[0].square().sum() + inputs[1].sum()).backward()
+
+
+def test_a_saved_result_is_freed_without_the_collector(fusing, inputs):
+    compiled = fusing.compile(lambda x, w: (x @ w).softmax(-1))
+    compiled(*inputs)
+    gc.disable()
+    try:
+        watched = weakref.ref(compiled(*inputs))
+        assert watched() is None
+    finally:
+        gc.enable()
+
+
+def test_checkpointing_around_a_compiled_function(fusing, inputs):
+    compiled, runs = fusing.compile(head), []
+
+    def counted(*args):
+        runs.append(1)
+        return compiled(*args)[1]
+
+    eager = torch.autograd.grad(head(*inputs)[1], inputs)
+    torch.testing.assert_close(torch.autograd.grad(counted(*inputs), inputs), eager)
+    torch.testing.assert_close(torch.autograd.grad(checkpoint(counted, *inputs, use_reentrant=False), inputs), eager)
+    assert len(runs) == 3
+
+
+def test_backward_inside_a_compiled_function_and_under_autocast(fusing, inputs):
+    def train(x, w):
+        loss = F.silu(x @ w).square().mean()
+        with torch.autocast(fusing.device, torch.bfloat16):
+            return torch.autograd.grad(loss, (x, w))
+
+    expected = torch.autograd.grad(F.silu(inputs[0] @ inputs[1]).square().mean(), inputs)
+    torch.testing.assert_close(fusing.compile(train)(*inputs), expected, rtol=2e-2, atol=2e-2)
+    fusing.assert_fused("forward", "backward")
