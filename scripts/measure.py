@@ -87,6 +87,8 @@ def build(workload: Workload, backend: str, inputs: list[Tensor]) -> Callable[..
         for x in inputs:
             if len(x) == len(inputs[0]):
                 torch._dynamo.maybe_mark_dynamic(x, 0)
+        # Otherwise the sizes of an earlier row with this function would make other dimensions dynamic too.
+        torch._dynamo.config.automatic_dynamic_shapes = False
         return compiled(copy, backend.removesuffix(":batch"), fullgraph=True)
     return compiled(copy, backend, dynamic=False, fullgraph=True)
 

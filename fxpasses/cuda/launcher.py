@@ -14,7 +14,7 @@ from torch.fx import Node
 from fxpasses._torch import python_expression
 from fxpasses.cuda.frame import parameter_type
 from fxpasses.cuda.limits import Limits
-from fxpasses.cuda.sizes import Bucket, Facts, evaluate
+from fxpasses.cuda.sizes import Facts, evaluate
 from fxpasses.cuda.source import Source, arguments, example_facts, generate, kernel_symbols
 from fxpasses.fusion.index import Poly
 from fxpasses.fusion.ir import Value, val
@@ -39,22 +39,32 @@ class Device(Protocol):
 
 
 def make_launchers(schedule: Schedule, device_of: Callable[[torch.device], Device]) -> list[Any]:
-    """Compiles every kernel for the example sizes at once, so that the compiles run in parallel."""
-    launchers = [Launcher(kernel, schedule.symbols, device_of(kernel.device)) for kernel in schedule.kernels]
-    for device in {launcher.device for launcher in launchers}:
-        own = [launcher for launcher in launchers if launcher.device is device]
-        for launcher, start in zip(own, device.load({each.source: each.kernel for each in own}), strict=True):
-            launcher.remember(example_facts(launcher.kernel), launcher.source, start)
+    peers: dict[Device, list[Launcher]] = {}
+    launchers = []
+    for kernel in schedule.kernels:
+        device = device_of(kernel.device)
+        launchers.append(Launcher(kernel, schedule.symbols, device, peers.setdefault(device, [])))
+        peers[device].append(launchers[-1])
+    for device, own in peers.items():
+        _compile(device, [(launcher, example_facts(launcher.kernel)) for launcher in own])
     return launchers
+
+
+def _compile(device: Device, wanted: list[tuple[Launcher, Facts]]) -> None:
+    """All at once, so that the compiles run in parallel."""
+    new = [(launcher, facts) for launcher, facts in wanted if _key(facts) not in launcher.compiled]
+    kernels = {generate(launcher.kernel, facts, device.limits): launcher.kernel for launcher, facts in new}
+    for (launcher, facts), source, start in zip(new, kernels, device.load(kernels), strict=True):
+        launcher.compiled[_key(facts)] = source, start
 
 
 class Launcher(dict[Any, tuple[Start, int, bytes]]):
     """Maps the pointers' misalignment and the symbols' values to a loaded kernel, its blocks and its packed sizes."""
 
-    def __init__(self, kernel: Kernel, symbols: list[Any], device: Device) -> None:
+    def __init__(self, kernel: Kernel, symbols: list[Any], device: Device, peers: list[Launcher]) -> None:
         self.kernel, self.symbols, self.device = kernel, symbols, device
-        self.source = generate(kernel, example_facts(kernel), device.limits)
-        self._compiled: dict[Any, tuple[Source, Start]] = {}
+        self.peers = peers  # the graph's launchers on this device, which will meet the same sizes
+        self.compiled: dict[Any, tuple[Source, Start]] = {}
         self._sizes, self._arguments = kernel_symbols(kernel), arguments(kernel)
         self._inputs = [node for node in kernel.inputs if node in self._arguments]
         self.launch = device.guard(self._write_launch())
@@ -62,8 +72,17 @@ class Launcher(dict[Any, tuple[Start, int, bytes]]):
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
         return self.launch(*args)
 
-    def remember(self, facts: Facts, source: Source, start: Start) -> None:
-        self._compiled[_key(facts)] = source, start
+    @property
+    def source(self) -> Source:
+        """For the example's sizes."""
+        return next(iter(self.compiled.values()))[0]
+
+    def facts(self, bound: dict[Any, Any], misaligned: Sequence[int] = ()) -> Facts:
+        pairs = zip(self._inputs, misaligned, strict=False)
+        return Facts.around(
+            {symbol: evaluate(Poly.of(symbol), bound) for symbol in self._sizes},
+            {node: offset // val(node).dtype.itemsize for node, offset in pairs if offset},
+        )
 
     def _write_launch(self) -> Callable[..., Any]:
         kernel, symbols = self.kernel, {symbol: f"n{i}" for i, symbol in enumerate(self.symbols)}
@@ -98,15 +117,11 @@ class Launcher(dict[Any, tuple[Start, int, bytes]]):
     def __missing__(self, key: Any) -> tuple[Start, int, bytes]:
         misaligned, *values = key if self._sizes else (key,)
         bound = dict(zip(self.symbols, values, strict=False))
-        pairs = zip(self._inputs, misaligned or (), strict=False)
-        facts = Facts(
-            {symbol: Bucket.around(evaluate(Poly.of(symbol), bound)) for symbol in self._sizes},
-            {node: offset // val(node).dtype.itemsize for node, offset in pairs if offset},
-        )
-        if _key(facts) not in self._compiled:
-            source = generate(self.kernel, facts, self.device.limits)
-            self.remember(facts, source, *self.device.load({source: self.kernel}))
-        source, start = self._compiled[_key(facts)]
+        facts = self.facts(bound, misaligned or ())
+        if _key(facts) not in self.compiled:
+            others = [(peer, peer.facts(bound)) for peer in self.peers if peer is not self and bound]
+            _compile(self.device, [(self, facts), *others])
+        source, start = self.compiled[_key(facts)]
         sizes = [evaluate(size, bound) for size in source.parameters if isinstance(size, Poly)]
         return self.setdefault(key, (start, evaluate(source.blocks, bound), _packer("q" * len(sizes))(*sizes)))
 

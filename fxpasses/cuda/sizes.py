@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxpasses.fusion.builder import polys_of
-from fxpasses.fusion.index import Poly, Quotient, Symbol
-from fxpasses.fusion.ir import Region, span_of
+from fxpasses.fusion.builder import Builder, polys_of, substituted
+from fxpasses.fusion.index import Axis, Poly, Quotient, Symbol
+from fxpasses.fusion.ir import Region, Store, span_of
 
 WIDEST_VECTOR = 16
 
@@ -22,16 +22,22 @@ class Bucket:
 
     bound: int
     factor: int
-
-    @staticmethod
-    def around(value: int) -> Bucket:
-        return Bucket(1 << max(value - 1, 1).bit_length(), math.gcd(value, WIDEST_VECTOR))
+    exact: bool = False  # it is `bound`
 
 
 @dataclass(frozen=True)
 class Facts:
     buckets: Mapping[Symbol, Bucket] = field(default_factory=dict)
     offsets: Mapping[Node, int] = field(default_factory=dict)  # elements past a 16-byte boundary, where not 0
+
+    @staticmethod
+    def around(values: Mapping[Symbol, int], offsets: Mapping[Node, int] | None = None) -> Facts:
+        """`dynamic=True` also makes symbols of sizes that never change, so of several, those as traced are exact."""
+        buckets = {}
+        for symbol, n in values.items():
+            exact = len(values) > 1 and n == symbol.hint and n > 1
+            buckets[symbol] = Bucket(n if exact else 1 << max(n - 1, 1).bit_length(), math.gcd(n, WIDEST_VECTOR), exact)
+        return Facts(buckets, offsets or {})
 
     def bound(self, size: Poly) -> int:
         return size.evaluate(lambda symbol: self.buckets[symbol].bound)
@@ -52,6 +58,23 @@ class Facts:
                 buckets[smaller] = Bucket(bucket.bound // step, bucket.factor // step)
                 size = size.substitute(rewritten)
         return rewritten, Facts(buckets, self.offsets)
+
+
+def with_constants(region: Region, facts: Facts) -> Region:
+    """The region with numbers in place of the symbols whose values are known."""
+    known: dict[Any, Poly] = {symbol: Poly.of(b.bound) for symbol, b in facts.buckets.items() if b.exact}
+    if not known:
+        return region
+    axes = {axis: Axis(axis.extent.substitute(known)) for axis in region.axes}
+    known |= {old: Poly.of(new) for old, new in axes.items()}
+    roots = [*(store.value for store in region.stores), *region.held]
+    new = Builder().rewrite(roots, lambda value, _: value if value.op == "scalar" else None, known)
+    stores = tuple(
+        Store(substituted(s.access, known), new[s.value], substituted(s.axes, known), s.in_place) for s in region.stores
+    )
+    held = tuple(dict.fromkeys(new[value] for value in region.held))
+    reduced, segment = substituted((region.reduced, region.segment), known)
+    return Region(tuple(axes.values()), reduced, segment, stores, held, region.nodes)
 
 
 def symbols_of(poly: Poly) -> Iterator[Symbol]:

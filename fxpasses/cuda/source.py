@@ -16,7 +16,7 @@ from fxpasses.cuda.frame import block, parameter_type
 from fxpasses.cuda.limits import Limits
 from fxpasses.cuda.plan import Plan, Team
 from fxpasses.cuda.planner import choose_plan
-from fxpasses.cuda.sizes import Bucket, Facts, region_symbols
+from fxpasses.cuda.sizes import Facts, region_symbols, with_constants
 from fxpasses.fusion.index import ZERO, Poly, Symbol
 from fxpasses.fusion.ir import Region, Value
 from fxpasses.fusion.schedule import Kernel
@@ -77,12 +77,13 @@ def kernel_symbols(kernel: Kernel) -> list[Symbol]:
 
 def example_facts(kernel: Kernel) -> Facts:
     """Those of the inputs that the graph was traced with, if their pointers are aligned."""
-    return Facts({symbol: Bucket.around(symbol.hint) for symbol in kernel_symbols(kernel)})
+    return Facts.around({symbol: symbol.hint for symbol in kernel_symbols(kernel)})
 
 
 def generate(kernel: Kernel, facts: Facts, limits: Limits) -> Source:
     bundled = len(kernel.regions) > 1
-    functions = [emit(region, *choose_plan(region, facts, limits, bundled), facts) for region in kernel.regions]
+    regions = [with_constants(region, facts) for region in kernel.regions]
+    functions = [emit(region, *choose_plan(region, facts, limits, bundled), facts) for region in regions]
     return assemble(kernel, functions)
 
 

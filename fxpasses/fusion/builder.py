@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -79,15 +79,22 @@ class Builder:
         return [self.make("field", dtype, (state,), i) for i, dtype in enumerate(dtypes)]
 
     def rewrite(
-        self, roots: Iterable[Value], change: Callable[[Value, tuple[Value, ...]], Value | None]
+        self,
+        roots: Iterable[Value],
+        change: Callable[[Value, tuple[Value, ...]], Value | None],
+        variables: Mapping[Any, Poly] | None = None,
     ) -> dict[Value, Value]:
-        """Rebuild what `roots` depend on. `change` gets a value and its new operands, and may give a replacement."""
+        """Rebuild what `roots` depend on, with other axes and symbols if `variables` gives any.
+
+        `change` gets a value and its new operands, and may give a replacement.
+        """
         new: dict[Value, Value] = {}
+        variables = variables or {}
         for value in reachable(roots):
             indirect = [leaf for poly in polys_of(value.attr) for leaf in poly.leaves if isinstance(leaf, Indirect)]
             args = tuple(new[arg] for arg in value.args[: len(value.args) - len(indirect)])
-            moved = {leaf: Poly.of(Indirect(new[leaf.value], leaf.extent)) for leaf in indirect}
-            attr = _substitute(value.attr, moved) if moved else value.attr
+            moved = {leaf: Poly.of(Indirect(new[leaf.value], leaf.extent.substitute(variables))) for leaf in indirect}
+            attr = substituted(value.attr, {**variables, **moved}) if moved or variables else value.attr
             new[value] = change(value, args) or self.make(value.op, value.dtype, args, attr)
         return new
 
@@ -106,9 +113,13 @@ def polys_of(attr: Any) -> list[Poly]:
     return [attr] if isinstance(attr, Poly) else []
 
 
-def _substitute(attr: Any, moved: dict[Indirect, Poly]) -> Any:
+def substituted(attr: Any, moved: Mapping[Any, Poly]) -> Any:
+    if isinstance(attr, Reduction):
+        return Reduction(attr.kind, substituted(attr.axes, moved))
+    if isinstance(attr, frozenset):
+        return frozenset().union(*(Poly.of(axis).substitute(moved).axes for axis in attr))
     if isinstance(attr, Access):
-        return dataclasses.replace(attr, address=attr.address.substitute(moved), mask=_substitute(attr.mask, moved))
+        return dataclasses.replace(attr, address=attr.address.substitute(moved), mask=substituted(attr.mask, moved))
     if isinstance(attr, tuple):
-        return tuple(_substitute(item, moved) for item in attr)
+        return tuple(substituted(item, moved) for item in attr)
     return attr.substitute(moved) if isinstance(attr, Poly) else attr

@@ -15,6 +15,7 @@ from fxpasses.cuda.limits import A100, H100
 from fxpasses.cuda.reproducer import compile_failure
 from fxpasses.errors import FxPassesError
 from fxpasses.fusion.groups import MAX_TENSORS
+from fxpasses.fusion.index import Poly
 from fxpasses.fusion.operators import OPERATORS
 from tests.conformance.judge import assert_like_eager, without_dynamo
 from tests.kernels.programs import CORE, randn
@@ -150,7 +151,17 @@ def test_fifty_sizes_compile_a_handful_of_kernels(target):
         assert_like_eager(compiled, randn(rows, 64))
     launchers = [launcher for graph in compiled.graphs for launcher in graph.program.launchers]
     assert len(compiled.graphs) == 2
-    assert len({source.code for launcher in launchers for source, _ in launcher._compiled.values()}) <= 6
+    assert len({source.code for launcher in launchers for source, _ in launcher.compiled.values()}) <= 6
+
+
+@pytest.mark.parametrize("target", ["emulator", GPU])
+def test_symbolic_sizes_that_have_not_changed_are_constants(target):
+    compiled = Compiled(lambda x: F.batch_norm(x, None, None, training=True).relu(), target, dynamic=True)
+    for shape in ((20, 16, 7, 7), (21, 16, 7, 7), (21, 16, 9, 9), (20, 16, 7, 7)):
+        assert_like_eager(compiled, randn(*shape))
+    ((launcher,),) = [graph.program.launchers for graph in compiled.graphs]
+    sizes = [{p for p in source.parameters if isinstance(p, Poly)} for source, _ in launcher.compiled.values()]
+    assert sizes[0] == set() and len(sizes[1]) == 1 < len(sizes[2])
 
 
 def test_a_graph_with_an_effect_token():
