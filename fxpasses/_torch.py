@@ -40,7 +40,8 @@ def empty_fake(
     offset: Any = 0,
 ) -> torch.Tensor:
     """A fake tensor made as the fake mode's own cache makes them, which is several times faster than dispatch."""
-    with torch._C._DisableTorchDispatch(), mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
+    shapes = mode.shape_env if torch.SymInt in map(type, (*shape, *strides, offset)) else None
+    with torch._C._DisableTorchDispatch(), shapes.suppress_guards() if shapes else nullcontext():
         meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         return FakeTensor(mode, meta if storage is None else meta.set_(storage, offset, shape, strides), device)
 

@@ -139,10 +139,10 @@ def time_trials(trials: list[Trial], seconds: float) -> None:
     pools = {True: torch.empty(POOL_BYTES // 2, dtype=torch.half, device="cuda").uniform_(0.5, 2)}
     pools |= {False: torch.zeros_like(pools[True]), "out": pools[True].clone()}
     for trial in itertools.takewhile(lambda _: time.monotonic() < deadline, trials):
-        (start,) = device.load_compiled([trial.source], [trial.cubin])
+        device.add(trial.source, trial.cubin)
         kernel, trial.cubin = device.kernels[trial.source.code], b""
         trial.measured = {"registers": kernel.num_regs, "local": kernel.local_size_bytes}
-        trial.measured["us"] = launch_us(trial.source, start, pools)
+        trial.measured["us"] = launch_us(trial.source, device.starter(trial.source), pools)
 
 
 def launch_us(source: Any, start: Any, pools: dict[Any, torch.Tensor]) -> float:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 import tempfile
+import threading
 from array import array
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import cupy
 import torch
-from cupy.cuda.function import CPointer
 from cupy_backends.cuda.api import driver, runtime
 
 from fxpasses._torch import cuda_runtime, raw_allocator
@@ -27,13 +26,17 @@ from fxpasses.errors import FxPassesError
 from fxpasses.fusion.schedule import Kernel
 
 NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14  # CUfunction_attribute
+MAX_PARAMETER_BYTES = 4096
 
 
-class _Streams(dict[int, Any]):
-    """cupy launches on any object that has a stream's `ptr`."""
+class _ArgumentBuffer(threading.local):
+    """Where a thread lays out a kernel's one parameter, a struct, for the driver to copy."""
 
-    def __missing__(self, pointer: int) -> Any:
-        return self.setdefault(pointer, SimpleNamespace(ptr=pointer))
+    def __init__(self, index: int) -> None:
+        runtime.setDevice(index)  # a thread that has launched nothing yet has no current context
+        self._struct = array("b", bytes(MAX_PARAMETER_BYTES))
+        self._pointers = array("q", self._struct.buffer_info())
+        self.places = memoryview(self._struct).cast("B"), self._pointers.buffer_info()[0]
 
 
 class Gpu:
@@ -47,51 +50,56 @@ class Gpu:
                 f"sm_{self.limits.architecture}; use fxpasses.optimize for the passes alone"
             )
         self.kernels: dict[str, Any] = {}
-        self._streams = _Streams()
+        with torch.cuda.device(index):
+            self._buffer = _ArgumentBuffer(index)
 
-    def load(self, sources: dict[Source, Kernel]) -> list[Start]:
-        new = {source.code: source for source in sources if source.code not in self.kernels}
-
-        def build(source: Source) -> bytes:
-            try:
-                return nvrtc.cubin(full_text(source), self.limits.architecture)
-            except nvrtc.CompileError as error:
-                raise compile_failure(sources[source], source, str(error)) from None
-
+    def load(self, sources: Iterable[tuple[Source, Kernel]]) -> list[tuple[Source, Start]]:
+        """Each source compiles while the next is being written."""
+        order, binaries = [], {}
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool:
-            self.load_compiled(new.values(), pool.map(build, new.values()))
-        return list(map(self._starter, sources))
+            for source, kernel in sources:
+                order.append(source)
+                if source.code not in self.kernels and source.code not in binaries:
+                    binaries[source.code] = source, pool.submit(self._cubin, source, kernel)
+            for source, binary in binaries.values():
+                self.add(source, binary.result())
+        return [(source, self.starter(source)) for source in order]
 
-    def load_compiled(self, sources: Collection[Source], binaries: Iterable[bytes]) -> list[Start]:
+    def _cubin(self, source: Source, kernel: Kernel) -> bytes:
+        try:
+            return nvrtc.cubin(full_text(source), self.limits.architecture)
+        except nvrtc.CompileError as error:
+            raise compile_failure(kernel, source, str(error)) from None
+
+    def add(self, source: Source, binary: bytes) -> None:
         with torch.cuda.device(self.index):
-            for source, binary in zip(sources, binaries, strict=True):
-                self.kernels.setdefault(source.code, _raw_kernel(source, binary))
-        return list(map(self._starter, sources))
+            self.kernels.setdefault(source.code, _raw_kernel(source, binary))
 
-    def _starter(self, source: Source) -> Start:
-        """The parameters go as one struct, by its address, which costs cupy no conversion however many there are."""
-        function, shared, scratch_bytes = self.kernels[source.code].kernel, source.shared_bytes, source.scratch_bytes
-        streams, current_stream, index, threads = self._streams, self._current_stream, self.index, source.threads
+    def starter(self, source: Source) -> Start:
+        """Calling the RawKernel would convert each argument, and shrink a cooperative grid that is too large."""
+        function, shared, scratch_bytes = (
+            self.kernels[source.code].kernel.ptr,
+            source.shared_bytes,
+            source.scratch_bytes,
+        )
+        buffer, current_stream, index, threads = self._buffer, self._current_stream, self.index, source.threads
+        launch, launch_together = driver.launchKernel, driver.launchCooperativeKernel
         reserve, release = raw_allocator()
 
         def start(blocks: int, parameters: bytes) -> None:
-            struct = array("q", parameters)
-            function(
-                (blocks,), (threads,), (CPointer(struct.buffer_info()[0]),), shared, streams[current_stream(index)]
-            )
+            struct, pointers = buffer.places
+            struct[: len(parameters)] = parameters
+            launch(function, blocks, 1, 1, threads, 1, 1, shared, current_stream(index), pointers, 0)
 
         def start_together(blocks: int, parameters: bytes) -> None:
-            # cupy's own cooperative launch asks for the occupancy each time, and would shrink a grid that is too large.
-            stream, struct = current_stream(index), array("q", parameters)
-            struct.append(reserve(scratch_bytes, stream))
+            stream = current_stream(index)
+            scratch = reserve(scratch_bytes, stream)
             try:
-                runtime.setDevice(index)  # a thread that has launched nothing yet has no current context
-                addresses = array("q", struct.buffer_info())
-                driver.launchCooperativeKernel(
-                    function.ptr, blocks, 1, 1, threads, 1, 1, shared, stream, addresses.buffer_info()[0]
-                )
+                struct, pointers = buffer.places
+                struct[: len(parameters) + 8] = parameters + scratch.to_bytes(8, "little")
+                launch_together(function, blocks, 1, 1, threads, 1, 1, shared, stream, pointers)
             finally:
-                release(struct[-1])  # only later work on this stream can get the memory
+                release(scratch)  # only later work on this stream can get the memory
 
         return start_together if source.cooperative else start
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from typing import Any, Protocol
 
@@ -30,7 +30,7 @@ class Device(Protocol):
 
     limits: Limits
 
-    def load(self, sources: dict[Source, Kernel]) -> list[Start]: ...
+    def load(self, sources: Iterable[tuple[Source, Kernel]]) -> list[tuple[Source, Start]]: ...
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
@@ -53,9 +53,9 @@ def make_launchers(schedule: Schedule, device_of: Callable[[torch.device], Devic
 def _compile(device: Device, wanted: list[tuple[Launcher, Facts]]) -> None:
     """All at once, so that the compiles run in parallel."""
     new = [(launcher, facts) for launcher, facts in wanted if _key(facts) not in launcher.compiled]
-    kernels = {generate(launcher.kernel, facts, device.limits): launcher.kernel for launcher, facts in new}
-    for (launcher, facts), source, start in zip(new, kernels, device.load(kernels), strict=True):
-        launcher.compiled[_key(facts)] = source, start
+    sources = ((generate(launcher.kernel, facts, device.limits), launcher.kernel) for launcher, facts in new)
+    for (launcher, facts), loaded in zip(new, device.load(sources), strict=True):
+        launcher.compiled[_key(facts)] = loaded
 
 
 class Launcher(dict[Any, tuple[Start, int, bytes]]):

@@ -17,6 +17,7 @@ from fxpasses.fusion.lowering import Kind, Lowering, Seeds
 from fxpasses.fusion.regions import build_region
 from fxpasses.fusion.roles import Roles, mutates
 from fxpasses.fusion.schedule import Call, Kernel, Schedule
+from fxpasses.garbage import collector_paused
 
 MAX_MOVE = 24  # how far a unit moves to share a read; any further keeps tensors alive for too long
 
@@ -29,6 +30,7 @@ class _Unit:
     needed_by: set[_Unit] = field(default_factory=set)
 
 
+@collector_paused()
 def partition(gm: GraphModule, device_type: str = "cuda") -> Schedule:
     """Split a functional ATen graph, which may end in copies into its inputs, into kernels and ATen calls."""
     return bundle(_Partitioner(gm, device_type).schedule())

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from fxpasses.garbage import collector_paused
 from fxpasses.options import Options
 from fxpasses.passes.batch_norm import expand_batch_norms
 from fxpasses.passes.cancelling import cancel_casts, respell_casts
@@ -19,6 +20,7 @@ from fxpasses.passes.promotion import promote_half_operators
 from fxpasses.passes.records import records_of
 
 
+@collector_paused()
 def optimize(gm: GraphModule, example_inputs: Sequence[Any] | None = None, **options: Any) -> GraphModule:
     """A new module of plain ATen operators, with promotion spelled out and needless casts removed.
 
@@ -30,14 +32,17 @@ def optimize(gm: GraphModule, example_inputs: Sequence[Any] | None = None, **opt
     check_submodule_names(parsed.math, lowered)
     result = copy_module(gm) if lowered is gm else lowered
     _run_passes(result, list(graph_modules(result)), parsed, lambda node: True, for_fusion=False)
+    for module in graph_modules(result):
+        module.recompile()
     record_outputs(result, output_values(result))
     return result
 
 
+@collector_paused()
 def prepare_for_fusion(gm: GraphModule, options: Options, promotable: Callable[[Node], bool]) -> None:
     """Promote a graph from AOTAutograd in place, delete its exact casts, and mark the roundings that may go.
 
-    The bodies of higher-order operators are not fused, so they are left alone.
+    The bodies of higher-order operators are not fused, so they are left alone. The module is not recompiled.
     """
     check_graph_module(gm)
     respell_casts(gm.graph)
@@ -62,5 +67,3 @@ def _run_passes(
         promote_half_operators(module.graph, records, options.math, promotable)
         cancel_casts(module.graph, records, options.casts, mark_only=for_fusion)
     enforce_outputs(gm, expected, repair=True)
-    for module in modules:
-        module.recompile()

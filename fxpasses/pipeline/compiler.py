@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from fxpasses import cuda, fusion
 from fxpasses._torch import PlainCall, aot_compile, aot_metadata, min_cut_partition, plain_call, pytree
+from fxpasses.garbage import collector_paused
 from fxpasses.options import Options
 from fxpasses.passes import prepare_for_fusion, stamp_origins
 from fxpasses.passes.cancelling import cancel_casts
@@ -69,6 +70,7 @@ class Compiler:
         stamp_origins(gm)
         return self.compile_module(gm, example_inputs)
 
+    @collector_paused()
     def compile_module(
         self, module: torch.nn.Module, inputs: Sequence[Any], resident: Collection[int] = ()
     ) -> Callable[..., Any]:
@@ -151,6 +153,7 @@ class Compiler:
         run = self._compile(kind, gm)
         return check_inputs(run, gm) if kind != "backward" and self._is_fused(gm) else run
 
+    @collector_paused()
     def _compile(self, kind: Kind, gm: GraphModule, resident: Collection[int] = ()) -> Boxed:
         joint = gm.meta.get(_JOINT)
         fused = joint.fused if joint else self._prepare(gm)

@@ -202,6 +202,7 @@ def test_symbolic_sizes_gain_no_guards():
     shape_env = next(iter(gm.graph.nodes)).meta["val"].fake_mode.shape_env
     guards = len(shape_env.guards)
     prepare_for_fusion(gm, Options(), lambda node: True)
+    gm.recompile()
     assert len(shape_env.guards) == guards and not has_batch_norm(gm)
     check(gm, backward, *operands((7, C, 2, 9)), torch.randn(7, C, 2, 9).half(), precision=F16)
 
@@ -212,6 +213,7 @@ def test_wide_types_are_expanded_only_for_fusion(dtype):
     gm = trace(backward, *inputs)
     assert not PromoteBatchNorm()(gm).modified
     prepare_for_fusion(gm, Options(), lambda node: True)
+    gm.recompile()
     assert not has_batch_norm(gm) and not calls(gm, aten._to_copy.default)
     check(gm, backward, *inputs)
 

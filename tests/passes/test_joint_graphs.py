@@ -47,6 +47,7 @@ def compile_with(fn, on_joint, on_part=lambda gm: None, **kwargs):
 
 def prepare(gm, **options):
     prepare_for_fusion(gm, Options(**options), lambda node: True)
+    gm.recompile()
 
 
 def marks(gm):
