@@ -20,6 +20,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext, tracing  # noqa: F401
 from torch._ops import HigherOrderOperator, OpOverload  # noqa: F401
 from torch._prims_common import are_strides_like_channels_last_or_false as is_channels_last_like  # noqa: F401
+from torch._prims_common import suggest_memory_format  # noqa: F401
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast  # noqa: F401
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast  # noqa: F401

@@ -38,6 +38,12 @@ template <class T, int N> struct alignas(sizeof(Word<sizeof(T) * N>)) Packed {
   }
 };
 
+// Words from several places, from which each lane picks its element.
+template <class T, int WIDTH, int COUNT> struct Words {
+  Packed<T, WIDTH> word[COUNT];
+  template <int... PLACE> FXP_DEVICE Vec<T, sizeof...(PLACE)> pick() const { return {{word[PLACE / WIDTH].get(PLACE % WIDTH)...}}; }
+};
+
 template <class T, int N> FXP_DEVICE Packed<T, N> pack(const Vec<T, N>& x) {
   Packed<T, N> packed{};
   FXP_EACH(N) {

@@ -6,10 +6,10 @@ from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 
-from fxpasses.cuda.layout import Layout
+from fxpasses.cuda.layout import Layout, is_crossed, is_near
 from fxpasses.cuda.sizes import Facts
 from fxpasses.fusion.index import Axis, extent_of
-from fxpasses.fusion.ir import Region, Store, Value, fastest_axis, inputs_of, lead_access, reachable
+from fxpasses.fusion.ir import Region, Store, Value, bytes_touched, fastest_axis, inputs_of, lead_access, reachable
 from fxpasses.fusion.operators import OPERATORS, REDUCERS
 
 
@@ -109,9 +109,7 @@ def demand_of(region: Region, layout: Layout, facts: Facts) -> Demand:
         crosswise=sum(map(state_bytes, region.crosswise)),
         column_state=sum(map(state_bytes, nested)) + sum(max(v.dtype.itemsize, 4) for v in results if v in used),
         invariants=invariants,
-        crossed=sum(
-            a.dtype.itemsize for a in large if a not in staged and fastest_axis(a) not in (None, *layout.run[-1:])
-        ),
+        crossed=sum(a.dtype.itemsize for a in large if a not in staged and is_crossed(a, layout.run)),
     )
 
 
@@ -125,15 +123,16 @@ def _lane_axes(layout: Layout, facts: Facts, width: int) -> frozenset[Axis]:
 
 
 def _traffic(loads: list[Value], elements: int) -> float:
-    """Windows and pieces of one tensor share its bytes."""
-    return round(sum({load.attr.tensor: load.attr.bytes for load in loads}.values()) / elements, 2)
+    return round(bytes_touched(load.attr for load in loads) / elements, 2)
 
 
 def _instructions(value: Value, lanes: frozenset[Axis], layout: Layout) -> float:
     cost: float = OPERATORS[value.op].cost if value.op in OPERATORS else {"random": 18}.get(value.op, 1)
     if value.op == "load":
-        vector = fastest_axis(value.attr) in lanes and lanes <= value.axes
-        cost = (
-            4 if value.axes.isdisjoint(lanes) or value in layout.staged else value.dtype.itemsize / 4 if vector else 8
-        )
+        if value.axes.isdisjoint(lanes) or value in layout.staged:
+            cost = 4
+        elif fastest_axis(value.attr) in lanes and lanes <= value.axes:
+            cost = value.dtype.itemsize / 4
+        else:
+            cost = 2 if is_near(value.attr, layout.run) else 8
     return cost if value.axes & lanes else cost / 8

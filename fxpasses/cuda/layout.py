@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from fxpasses.cuda.words import MAX_SURPLUS
 from fxpasses.fusion.index import ONE, Axis, extent_of
 from fxpasses.fusion.ir import Access, Region, Value, fastest_axis, lead_access, memory_order
 
@@ -84,12 +85,21 @@ def _broadcast_axes(region: Region) -> list[frozenset[Axis]]:
     return [axes for axes, _ in counts.most_common(2)]
 
 
+def is_near(access: Access, run: Axes) -> bool:
+    """Whether a vector along `run` comes from a few words of the tensor, if not from one."""
+    if len(run) > 1 and 0 < (run[-1].extent.constant or 0) <= MAX_SURPLUS + 1 and fastest_axis(access) is run[-2]:
+        return True
+    return bool(run) and 0 < abs(access.address.stride(run[-1]).constant or 0) <= MAX_SURPLUS
+
+
+def is_crossed(access: Access, run: Axes) -> bool:
+    return fastest_axis(access) is not None and not is_near(access, run)
+
+
 def _transposed(region: Region) -> Layout | None:
     def crosses(load: Access) -> bool:
         plain = all(isinstance(variable, Axis) for variable in load.address.variables) and not load.mask
-        return (
-            plain and len(load.address.axes) == len(region.axes) and fastest_axis(load) not in (None, *region.axes[-1:])
-        )
+        return plain and len(load.address.axes) == len(region.axes) and is_crossed(load, region.axes)
 
     crossing = [value for value in region.values if value.op == "load" and crosses(value.attr)]
     if not crossing:

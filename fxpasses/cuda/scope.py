@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from fxpasses.cuda.frame import Frame, block, c_type, guarded, literal
+from fxpasses.cuda.words import Words, covering_words
 from fxpasses.fusion.builder import is_narrow
 from fxpasses.fusion.index import ZERO, Axis, Indirect, Poly
 from fxpasses.fusion.ir import Access, Mask, Value, span_of
@@ -174,26 +175,48 @@ class Scope:
         modulus = math.gcd(word, *factors.values())
         return word, modulus, constant % modulus
 
+    def words(self, access: Access, address: Poly) -> Words | None:
+        if self.lanes == 1 or not self.varies(address):
+            return None
+        each = [address.substitute({self.lane.leaves[0]: Poly.of(lane)}) for lane in range(self.lanes)]
+        offset = self.frame.offsets.get(access.tensor, 0)
+        return None if self.varies(each[0]) else covering_words(each, offset, access.dtype.itemsize)
+
     def fetch(self, access: Access) -> Fetch:
-        frame, element = self.frame, c_type(access.dtype)
-        pointer, address = frame.parameter(access.tensor), self.index(access.address)
+        frame, element, itemsize = self.frame, c_type(access.dtype), access.dtype.itemsize
+        pointer, address, span = frame.parameter(access.tensor), self.index(access.address), span_of(access.tensor)
         use = "PLAIN" if access.tensor in self.written else "READ_ONLY"
         wanted, mask_varies = self.condition(access.mask)
+        # Where the mask differs between lanes, all are loaded, though some may lie outside the tensor.
+        strays = self.ragged or (mask_varies and not access.address.is_below(span))
+
+        def load_at(first: Poly, lanes: int, aligned: int, overhangs: bool) -> tuple[str, str]:
+            """A vector's place, as the headers take it, and its load."""
+            at = f"{pointer} + {frame.text(first)}"
+            at = f"{pointer}, (I){frame.text(first)}, (I){frame.text(frame.size(span))}" if overhangs else at
+            at += f", {self.once if access.bytes > SMALL_BYTES else 'false'}"
+            load = f"load_vector<{use}, {lanes}, {aligned}>({at})"
+            return at, f"{wanted} ? {load} : Packed<{element}, {lanes}>()" if wanted and not mask_varies else load
+
         if (first := self.first_lane(address)) is not None:
             word, modulus, rest = self.alignment(access, first)
             aligned, lanes, unpack = math.gcd(modulus, rest), self.lanes, ".unpack()"
             if rest and modulus == word:  # load the aligned words around it
                 first, aligned, lanes, unpack = first - rest, word, lanes + word, f".unpack<{lanes}, {rest}>()"
-            if aligned == word or aligned * access.dtype.itemsize >= 4:
-                at = inside = f"{pointer} + {frame.text(first)}"
-                if overhangs := self.ragged or mask_varies or lanes > self.lanes:
-                    at = f"{pointer}, (I){frame.text(first)}, (I){frame.text(frame.size(span_of(access.tensor)))}"
-                at += f", {self.once if access.bytes > SMALL_BYTES else 'false'}"
-                packed, load = f"Packed<{element}, {lanes}>", f"load_vector<{use}, {lanes}, {aligned}>({at})"
-                load = f"{wanted} ? {load} : {packed}()" if wanted and not mask_varies else load
-                copies = aligned == word and lanes == self.lanes and lanes * access.dtype.itemsize >= 16 and not wanted
+            if aligned == word or aligned * itemsize >= 4:
+                at, load = load_at(first, lanes, aligned, overhangs := strays or lanes > self.lanes)
+                copies = aligned == word and lanes == self.lanes and lanes * itemsize >= 16 and not wanted
                 copy = f"copy_vector({{}}, {at});" if copies else None
-                return Fetch(packed, f"{{}} = {load};", True, unpack, copy, None if overhangs or wanted else inside)
+                inside = None if overhangs or wanted else f"{pointer} + {frame.text(first)}"
+                return Fetch(f"Packed<{element}, {lanes}>", f"{{}} = {load};", True, unpack, copy, inside)
+        elif words := self.words(access, address):
+            width = words.width
+            overhangs = strays or frame.offsets.get(access.tensor, 0) % width > 0 or not span.multiple_of(width)
+            loads = [
+                f"{{}}.word[{i}] = {load_at(at, width, width, overhangs)[1]};" for i, at in enumerate(words.starts)
+            ]
+            pick = f".pick<{', '.join(map(str, words.places))}>()"
+            return Fetch(f"Words<{element}, {width}, {len(loads)}>", " ".join(loads), True, pick)
         varies = self.varies(address) or mask_varies
         wanted = self.condition(access.mask, lane_exists=varies)[0]
         load = f"load<{use}>({pointer} + {frame.text(address)})"

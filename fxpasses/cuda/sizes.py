@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxpasses.fusion.builder import Builder, polys_of, substituted
+from fxpasses.fusion.builder import Builder, moved_stores, polys_of, substituted
 from fxpasses.fusion.index import Axis, Poly, Quotient, Symbol
-from fxpasses.fusion.ir import Region, Store, span_of
+from fxpasses.fusion.ir import Region, span_of
 
 WIDEST_VECTOR = 16
 
@@ -69,9 +69,7 @@ def with_constants(region: Region, facts: Facts) -> Region:
     known |= {old: Poly.of(new) for old, new in axes.items()}
     roots = [*(store.value for store in region.stores), *region.held]
     new = Builder().rewrite(roots, lambda value, _: value if value.op == "scalar" else None, known)
-    stores = tuple(
-        Store(substituted(s.access, known), new[s.value], substituted(s.axes, known), s.in_place) for s in region.stores
-    )
+    stores = tuple(moved_stores(region.stores, new, known))
     held = tuple(dict.fromkeys(new[value] for value in region.held))
     reduced, segment = substituted((region.reduced, region.segment), known)
     return Region(tuple(axes.values()), reduced, segment, stores, held, region.nodes)

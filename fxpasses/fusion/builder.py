@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from fxpasses.fusion.index import Axis, Indirect, Poly
-from fxpasses.fusion.ir import HALVES, Access, Mask, Reduction, Value, reachable
+from fxpasses.fusion.ir import HALVES, Access, Mask, Reduction, Store, Value, reachable
 from fxpasses.fusion.operators import OPERATORS
 
 Number = bool | int | float
@@ -99,6 +98,10 @@ class Builder:
         return new
 
 
+def moved_stores(stores: Iterable[Store], new: Mapping[Value, Value], moved: Mapping[Any, Poly]) -> list[Store]:
+    return [Store(substituted(s.access, moved), new[s.value], substituted(s.axes, moved), s.in_place) for s in stores]
+
+
 def _selects_rounding(value: Value) -> bool:
     if value.op == "where":
         return any(map(_selects_rounding, value.args[1:]))
@@ -119,7 +122,8 @@ def substituted(attr: Any, moved: Mapping[Any, Poly]) -> Any:
     if isinstance(attr, frozenset):
         return frozenset().union(*(Poly.of(axis).substitute(moved).axes for axis in attr))
     if isinstance(attr, Access):
-        return dataclasses.replace(attr, address=attr.address.substitute(moved), mask=substituted(attr.mask, moved))
+        mask = tuple(condition for condition in substituted(attr.mask, moved) if not condition.is_at_least_zero)
+        return Access(attr.tensor, attr.address.substitute(moved), mask)
     if isinstance(attr, tuple):
         return tuple(substituted(item, moved) for item in attr)
     return attr.substitute(moved) if isinstance(attr, Poly) else attr

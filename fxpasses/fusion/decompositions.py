@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxpasses._torch import get_decompositions
+from fxpasses._torch import get_decompositions, suggest_memory_format
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ _FROM_TORCH = """
     log_sigmoid_forward log_sigmoid_backward sigmoid_backward tanh_backward threshold threshold_backward
     native_dropout_backward logit logit_backward addcmul addcdiv lerp nan_to_num isposinf isneginf
     xlogy special_xlog1py logaddexp logaddexp2 frac sinc deg2rad rad2deg heaviside
-    stack select_backward slice_backward pixel_shuffle pixel_unshuffle channel_shuffle
+    stack select_backward slice_backward pixel_shuffle pixel_unshuffle channel_shuffle im2col
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
 """
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = dict(
@@ -116,18 +116,14 @@ def _whole_scales(larger: Any, smaller: Any, scales: Any) -> list[int] | None:
     return window if window and all(s in (None, w) for s, w in zip(scales, window, strict=True)) else None
 
 
-def _like(y: Tensor, x: Tensor) -> Tensor:
-    channels_last = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
-    return y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
-
-
 @_decomposes(aten.upsample_nearest2d.default)
 def _upsample(x: Tensor, size: list[int], scale_h: float | None = None, scale_w: float | None = None) -> Any:
     window = _whole_scales(size, x.shape, (scale_h, scale_w))
     if not window or math.prod(window) == 1:
         return NotImplemented
     n, c, h, w = x.shape
-    return _like(x[:, :, :, None, :, None].expand(n, c, h, window[0], w, window[1]).reshape(n, c, *size), x)
+    y = x[:, :, :, None, :, None].expand(n, c, h, window[0], w, window[1]).reshape(n, c, *size)
+    return y.contiguous(memory_format=suggest_memory_format(x))
 
 
 @_decomposes(aten.upsample_nearest2d_backward.default)
@@ -136,3 +132,42 @@ def _upsample_backward(
 ) -> Any:
     window = _whole_scales(size, original, (scale_h, scale_w))
     return aten.avg_pool2d(grad, window, divisor_override=1) if window else NotImplemented
+
+
+@_decomposes(aten.reflection_pad1d_backward.default, aten.reflection_pad2d_backward.default)
+def _reflection_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Any:
+    """Each element gathers from its mirror images, where ATen's kernel adds atomically."""
+    if not all(isinstance(n, int) and n >= 0 for n in padding):
+        return NotImplemented
+    terms = [grad]
+    for back, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
+        dim, size, sources, terms = -1 - back, x.shape[-1 - back], terms, []
+        for source in sources:
+            terms.append(source.narrow(dim, before, size))
+            for start, length, place in ((0, before, 1), (before + size, after, size - 1 - after)):
+                if length:
+                    image = source.narrow(dim, start, length).flip(dim)
+                    terms.append(aten.constant_pad_nd(image, [0, 0] * back + [place, size - place - length]))
+    return sum(map(_widen, terms[1:]), _widen(terms[0]).clone()).to(x.dtype)
+
+
+def _for_each(op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
+    """An optimiser's update of each tensor then fuses, and the small ones share launches."""
+    count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
+    rows = ([arg[i] if isinstance(arg, list | tuple) else arg for arg in args] for i in range(count))
+    return [op(*row, **kwargs) for row in rows]
+
+
+_PLAIN = "add sub mul div pow lerp neg abs sign sqrt rsqrt reciprocal clamp_min clamp_max"
+_EACH: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for name in _PLAIN.split()} | {
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "addcmul": lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value),
+    "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
+}
+for _name, _op in _EACH.items():
+    _packet = getattr(aten, f"_foreach_{_name}")
+    for _overload in _packet.overloads():
+        # The Tensor form of addcmul and addcdiv holds one number for each item of the lists.
+        if not _overload.endswith("out") and not (_name.startswith("addc") and _overload == "Tensor"):
+            DECOMPOSITIONS[getattr(_packet, _overload)] = partial(_for_each, _op)

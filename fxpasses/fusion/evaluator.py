@@ -44,7 +44,7 @@ class _Evaluation:
     def store(self) -> None:
         for store in self.region.stores:
             node = store.access.tensor
-            if not store.in_place:
+            if node not in self.tensors:
                 shape, strides = ([n.evaluate(self.lookup) for n in of(node)] for of in (shape_of, strides_of))
                 self.tensors[node] = torch.empty_strided(shape, strides, dtype=val(node).dtype)
             address, value = torch.broadcast_tensors(self.index(store.access.address), self.values[store.value])

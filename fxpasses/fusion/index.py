@@ -119,12 +119,12 @@ class Poly:
         if divisor.constant == 1:
             return self
         whole, rest = self._split(divisor)
-        if rest._below(divisor):
+        if rest.is_below(divisor):
             return whole
         for variable in rest.variables:
             step = _gcd(rest.stride(variable), divisor)
             coarse, fine = rest._split(step)
-            if step != 1 and fine._below(step):
+            if step != 1 and fine.is_below(step):
                 return whole + coarse // (divisor // step)
         inner = rest.variables[0] if len(rest.variables) == 1 else None
         if isinstance(inner, Quotient) and rest == Poly.of(inner):
@@ -146,12 +146,18 @@ class Poly:
             rest.append(((variable, own), factor))
         return Poly(whole), Poly(rest)
 
-    def _below(self, size: Poly) -> bool:
+    def is_below(self, size: Poly) -> bool:
         """Whether this provably lies in [0, size)."""
         if not self.terms:
             return True
         high = self.upper_bound
         return self.is_nonnegative and high is not None and (size - 1 - high).is_nonnegative
+
+    @property
+    def is_at_least_zero(self) -> bool:
+        """Like `is_nonnegative`, but it also uses the variables' extents."""
+        deficit = (-self).upper_bound
+        return deficit is not None and (-deficit).is_nonnegative
 
     def multiple_of(self, size: Poly | int) -> bool:
         return not self._split(Poly.of(size))[1].terms

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -153,10 +154,15 @@ class Region:
     @cached_property
     def bytes(self) -> int:
         """The least memory traffic: each tensor read once and written once."""
-        read = {load.tensor: 0 for load in self.loads}
-        for load in self.loads:
-            read[load.tensor] = max(read[load.tensor], load.bytes)
-        return sum(read.values()) + sum(store.access.bytes for store in self.stores)
+        return bytes_touched(self.loads) + bytes_touched(store.access for store in self.stores)
+
+
+def bytes_touched(accesses: Iterable[Access]) -> int:
+    """Windows and pieces of one tensor add up to no more than all of it."""
+    sums: Counter[Node] = Counter()
+    for access in accesses:
+        sums[access.tensor] += access.bytes
+    return sum(min(size, span_of(tensor).hint * val(tensor).dtype.itemsize) for tensor, size in sums.items())
 
 
 def inputs_of(work: Iterable[Value | Store]) -> list[Value]:

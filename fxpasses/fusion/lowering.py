@@ -33,9 +33,11 @@ class Rule:
     refuse: Callable[..., str | None] | None = None  # takes the node first; says why this call cannot fuse
     dims: Callable[..., Any] | None = None  # a reduction's `dim`
     rereads: bool = False  # reads each element of its first argument several times
+    tiles: Callable[..., bool] | None = None  # but this call reads each once, and at most MAX_TILE for a result
     ignores: int | None = None  # an argument whose elements it does not read
 
 
+MAX_TILE = 4
 RULES: dict[Any, Rule] = {}
 
 

@@ -15,6 +15,7 @@ from fxpasses.fusion.ir import Region, Store, Value, inputs_of, lead_access, mem
 from fxpasses.fusion.lowering import Lowering
 from fxpasses.fusion.online import without_waiting
 from fxpasses.fusion.operators import OPERATORS, REDUCERS
+from fxpasses.fusion.unrolling import unrolled
 
 
 def build_region(group: Group, stored: Container[Node], lowering: Lowering) -> Region:
@@ -29,7 +30,8 @@ def build_region(group: Group, stored: Container[Node], lowering: Lowering) -> R
         region = replace(region, axes=memory_order(region.axes, lead_access(region.accesses)))
     roundings = list(filter(_is_rounding, region.values))
     region = without_waiting(region, lowering.build, _stored(region))
-    return _finish(replace(region, held=_choose_held(region)), roundings, lowering.build)
+    region = _finish(replace(region, held=_choose_held(region)), roundings, lowering.build)
+    return unrolled(region, lowering.build)
 
 
 def _is_rounding(value: Value) -> bool:

@@ -13,11 +13,12 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 
 from fxpasses._torch import size_hint
 from fxpasses.fusion.ir import span_of, val
-from fxpasses.fusion.lowering import RULES, Kind, arguments, call_of
+from fxpasses.fusion.lowering import MAX_TILE, RULES, Kind, arguments, call_of
 from fxpasses.fusion.offsets import scatters_with_visible_offsets
 from fxpasses.fusion.operators import OPERATORS
 from fxpasses.fusion.rules.views import divides_index
 from fxpasses.fusion.support import NUMBERS, why_not_fused
+from fxpasses.passes.aliasing import UNSEEN_WRITE
 
 aten = torch.ops.aten
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
@@ -66,6 +67,8 @@ def input_symbols(graph: Graph) -> dict[Any, tuple[Node, str | None, int]]:
 
 
 def mutates(node: Node) -> bool:
+    if node.meta.get(UNSEEN_WRITE):
+        return False
     schema = getattr(node.target, "_schema", None)
     return schema.is_mutable if schema else node.op != "call_function" or node.is_impure()
 
@@ -203,8 +206,8 @@ class Roles:
                     reach[source] = max(reach[source], elements)
                     if passes_on or 4 * size_hint(val(source).numel()) <= own_elements:
                         broadcast.add(source)
-                    if position == 0 and (rule.rereads or node.target is aten.copy_.default):
-                        while self._is_transparent(source) and (rule.rereads or not self._is_cast(source)):
+                    if position == 0 and ((rereads := _rereads(node)) or node.target is aten.copy_.default):
+                        while self._is_transparent(source) and (rereads or not self._is_cast(source)):
                             source = self._operands(source)[0]
                         self.roots.update([source] if source in self.kinds else [])
         self.shared = {node for node, count in fanout.items() if count > 1}
@@ -219,7 +222,7 @@ class Roles:
             parts = [_Tree(frozenset([x])) if x in self else trees[x] for x in self._operands(node)]
             tree = trees[node] = _Tree(
                 frozenset().union(*(part.leaves for part in parts)),
-                1 + sum(part.operators for part in parts),
+                1 + sum(part.operators for part in parts) * (MAX_TILE if RULES[call_of(node).target].tiles else 1),
                 1 + max((part.depth for part in parts), default=0),
                 _is_dear(node) or any(part.dear for part in parts),
                 divides_index(node) + max((part.divisions for part in parts), default=0),
@@ -234,6 +237,11 @@ class Roles:
             repeated = tree.dear and node in broadcast and elements >= MIN_TABLE and reach[node] >= MIN_TABLE_READS
             if too_large or repeated or (readers[node] > 1 and not _worth_recomputing(node, tree, reach[node])):
                 self.roots.add(node)
+
+
+def _rereads(node: Node) -> bool:
+    rule = RULES[call_of(node).target]
+    return rule.rereads and not (rule.tiles and rule.tiles(*arguments(call_of(node))))
 
 
 def _is_dear(node: Node) -> bool:

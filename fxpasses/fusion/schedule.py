@@ -30,7 +30,8 @@ class Kernel:
     @cached_property
     def outputs(self) -> list[Node]:
         """The tensors it allocates."""
-        return [store.access.tensor for region in self.regions for store in region.stores if not store.in_place]
+        stores = [store for region in self.regions for store in region.stores if not store.in_place]
+        return list(dict.fromkeys(store.access.tensor for store in stores))
 
     @cached_property
     def inputs(self) -> list[Node]:

@@ -23,6 +23,8 @@ UNDECLARED_WRITERS = (
     "miopen_batch_norm",
     "_batch_norm_impl_index",
 )
+# Set on an in-place operator that is the only user of the tensor it writes, so that no read has to be ordered with it.
+UNSEEN_WRITE = "fxpasses_unseen_write"
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 

@@ -23,7 +23,7 @@ from fxpasses.pipeline.decomposing import decompose, decompositions_for
 from fxpasses.pipeline.replay import Replayer, why_not_replayable
 from fxpasses.pipeline.saved import choose_saved
 from fxpasses.pipeline.training import Training, is_static
-from fxpasses.rewrites import rewrite_for_speed
+from fxpasses.rewrites import rewrite_for_partitioning, rewrite_for_speed
 from fxpasses.rewrites.attention import lift_query_masks
 from fxpasses.rewrites.nodes import on_device
 from fxpasses.rewrites.recompute import recompute_activations
@@ -158,8 +158,11 @@ class Compiler:
         joint = gm.meta.get(_JOINT)
         fused = joint.fused if joint else self._prepare(gm)
         records = joint.records if joint else records_of(gm)
-        program = cuda.compile_graph(gm, self.target) if fused else None
-        if program is None:
+        program = None
+        if fused:
+            rewrite_for_partitioning(gm, self.target.device_type, self._fusible)
+            program = cuda.compile_graph(gm, self.target)
+        else:
             cancel_casts(gm.graph, records, self.options.casts, mark_only=False)
             gm.recompile()
         if self.observer:

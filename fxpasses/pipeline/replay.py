@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 
 from fxpasses._torch import OpOverload, foreach_copy_, foreach_mul, pytree, storage_key, storage_use_count, use_count
 from fxpasses.errors import FxPassesError
+from fxpasses.passes.aliasing import Aliasing
 from fxpasses.pipeline.calls import Boxed
 
 aten = torch.ops.aten
@@ -56,7 +57,7 @@ def _needs_host(node: Node, values: list[Any]) -> bool:
         return hasattr(op, "namespace")  # a higher-order operator, as opposed to arithmetic on sizes
     if op in DROPOUT_ARGUMENT:  # its seed is on the host in a plain run and on the device in a recorded one
         return any(node.args[DROPOUT_ARGUMENT[op] :][:1])
-    if op is aten.index_put.default:
+    if op in (aten.index_put.default, aten.index_put_.default):
         return any(
             i is not None and i.meta["val"].dtype in (torch.bool, torch.uint8) for i in pytree.tree_leaves(node.args[1])
         )
@@ -194,14 +195,16 @@ class Replayer:
         self.moving: list[int] = []
         self.scalars: list[int] = []
         self.resizing: list[int] = []
-        mutated = {n.args[0] for n in gm.graph.find_nodes(op="call_function", target=aten.copy_.default)}
+        aliasing = Aliasing(gm.graph)
         for index, node in enumerate(gm.graph.find_nodes(op="placeholder")):
             value = node.meta.get("val")
             if not isinstance(value, Tensor):
                 self.scalars.append(index)
                 continue
             broadcast = any(isinstance(stride, int) and stride == 0 for stride in value.stride())
-            (self.fixed if index in resident or node in mutated or broadcast else self.moving).append(index)
+            (self.fixed if index in resident or aliasing.memory(node).writes or broadcast else self.moving).append(
+                index
+            )
             if free_symbols(value):
                 self.resizing.append(index)
         self.recordings: dict[Hashable, list[Recording]] = {}

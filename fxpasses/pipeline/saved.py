@@ -60,7 +60,8 @@ class Costs:
             return None
         if node in self.overwritten or isinstance(result, torch.SymFloat):
             return LAST_RESORT
-        return 1 + _size(node) * (1 if self._is_stored(node) else 2)
+        # A new tensor is written as well as read. It also takes memory and perhaps a kernel, so it loses a tie.
+        return 1 + (_size(node) if self._is_stored(node) else _size(node) * 17 // 8)
 
     def to_recompute(self, node: Node) -> int | None:
         if node.op == "placeholder":

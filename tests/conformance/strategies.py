@@ -171,6 +171,8 @@ class Writer:
         options += [f"{x}.repeat({[1 + (e == d) for e in range(x.tensor.ndim)]})"] + [f"{x}.tril(1)"] * (
             x.tensor.ndim > 1
         )
+        if x.tensor.ndim in (3, 4) and min(x.tensor.shape[-2:]) > 2:
+            options += [f"F.pad({x}, (2, 1, 0, 2), 'reflect')"]
         self.line(self.pick(options), x.exact)
 
     def pool(self, x):
@@ -189,7 +191,8 @@ class Writer:
         d, picks = self.dim(x), self.pick(EXTENTS[:6])
         if self.pick([True, False]):
             index = self.input([picks if e == d else n for e, n in enumerate(x.tensor.shape)], torch.int64)
-            self.line(f"{x}.gather({d}, {index} % {x}.shape[{d}])", x.exact)
+            formula = self.pick(["{}.gather({}, {})", "{}.gather({}, {})", "{}.scatter({}, {}, 0.5)"])
+            self.line(formula.format(x, d, f"{index} % {x}.shape[{d}]"), x.exact)
         else:
             index = f"{self.input([picks], torch.int64)} % {x}.shape[{d}]"
             self.line(self.pick([f"{x}.index_select({d}, {index})", f"{x}[{':, ' * d}{index} - 1]"]), x.exact)
@@ -200,9 +203,11 @@ class Writer:
             return
         part = self.line(f"{x}[{':, ' * self.dim(x)}{self.pick(['0', '::2', '-2:'])}]", x.exact, rounds=False)
         target = self.pick([x, part])
-        formula = self.pick(["{}.add_({})", "{}.copy_({})", "{}.mul_(0.5)", "{}.zero_()"])
+        formulas = ["{}.add_({})", "{}.copy_({})", "{}.mul_(0.5)", "{}.zero_()"]
+        formula = self.pick(formulas + ["{}.index_fill_(0, {})"] * (target.tensor.ndim > 0))
         other = self.partner(target)
         if max(y.tensor.abs().max() for y in (x, other)) <= LARGEST_VALUE / 2:
+            other = f"{self.input([2], torch.int64)} % {target}.shape[0], 2" if "index" in formula else other
             self.line(formula.format(target, other), False)
             for y in self.variables:
                 y.exact &= y.memory != x.memory

@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 from fxpasses.cuda.planner import choose_plan
+from fxpasses.rewrites import in_place
 from tests.conformance import judge
 from tests.conformance.databases import DEVICES, SEARCH_TARGETS
 from tests.conformance.strategies import programs
@@ -89,6 +90,7 @@ def run_programs(count, part, target, search, monkeypatch):
     failures, plans = [], AnyPlan(monkeypatch)
     plans.random.seed(part)
     for program in draw_programs(count, search.seed * PARTS + part):
+        monkeypatch.setattr(in_place, "MIN_ELEMENTS", plans.random.choice([0, 1 << 18]))
         try:
             faults = check(program, target, search.counts)
         except Exception:

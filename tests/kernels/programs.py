@@ -58,6 +58,20 @@ def rope(x, cos, sin):
     return x * cos + torch.cat([-b, a], -1) * sin
 
 
+def interleaved_rope(x, cos, sin):
+    even, odd = x[..., ::2], x[..., 1::2]
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
+
+
+def packed_glu(x):
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def divergence(student, teacher):
+    return F.kl_div(student.log_softmax(-1), teacher.softmax(-1), reduction="sum")
+
+
 def batch_norm(fn, *shape, tensors=1, grad=True, **traits):
     def inputs():
         return [*(randn(*shape, grad=grad, **traits) for _ in range(tensors)), *bn_parameters(shape[1], grad)]
@@ -114,6 +128,9 @@ CORE = [
     plain("argmax", lambda x: (*x.max(1), x.argmin(1)), (6, 4099)),
     plain("column_argmax", lambda x: x.argmax(0), (900, 24), dtype=FLOAT),
     plain("add_transposed", lambda a, b: a + b.t(), (136, 200), (200, 136)),
+    plain("pixel_shuffle", lambda x: F.pixel_shuffle(x, 2).sin(), (2, 8, 6, 16), kernels=(1, 1)),
+    plain("relu_max_pool", lambda x: F.max_pool2d(x.relu(), 2), (2, 3, 8, 32), kernels=(1, 1)),
+    plain("every_other_of_odd", lambda x: (x[1::2] * x[:-1:2]).softmax(0), (513,)),
     plain("odd_transposed", lambda a, b: a * b.transpose(1, 2), (3, 37, 51), (3, 51, 37)),
 ]
 
@@ -139,6 +156,15 @@ PROGRAMS = [
     plain("bias_gelu", lambda x, b: F.gelu(x + b), (100, 96), (96,), kernels=(1, 1)),
     plain("odd_bias", lambda x, b: x + b, (100, 37), (37,)),
     plain("rope", rope, (2, 3, 10, 32), (10, 32), (10, 32), dtype=BF16, kernels=(1,)),
+    plain("interleaved_rope", interleaved_rope, (3, 10, 32), (10, 16), (10, 16), dtype=BF16),
+    plain("packed_glu", packed_glu, (9, 64), kernels=(1, 1)),
+    plain("planes_of_pixels", lambda x: x.permute(2, 0, 1).contiguous(), (6, 16, 3)),
+    plain("reversed_rows", lambda x: x.flip(1) + x, (6, 32)),
+    plain("reflection_pad", lambda x: F.pad(x, (2, 1, 0, 3), "reflect"), (2, 3, 5, 16), kernels=(1, 1)),
+    plain("unfold", lambda x: F.unfold(x, 3, padding=1, stride=2), (2, 3, 8, 8)),
+    plain("max_of_rows", lambda x: x.max(1).values, (5, 40, 8), dtype=FLOAT, kernels=(1, 1)),
+    plain("divergence", divergence, (200, 96), (200, 96), dtype=FLOAT, kernels=(2,)),
+    plain("nearest_point", lambda a, b: (a - b).square().sum(-1).amin(-1), (40, 1, 3), (56, 3), dtype=FLOAT),
     plain("slices", lambda x: x[:, 1:] - x[:, :-1], (20, 64), kernels=(1, 1)),
     plain("strided_slice", lambda x: x[1::2, ::3].exp(), (21, 64), kernels=(1, 1)),
     plain("roll", lambda x: x.roll((3, -9), (0, 1)) + x.roll(5), (9, 16), kernels=(1, 1)),
@@ -151,9 +177,11 @@ PROGRAMS = [
     plain("max_pool", lambda x: F.max_pool2d(x, 3, 2, 1), (2, 16, 12, 11), nhwc=True, kernels=(1, 1)),
     plain("max_pool_indices", lambda x: F.max_pool2d(x, 2, ceil_mode=True, return_indices=True), (2, 3, 9, 9)),
     plain("avg_pool", lambda x: F.avg_pool2d(x, 3, 2, 1, True, False), (2, 3, 10, 9), dtype=FLOAT, kernels=(1, 1)),
-    plain("upsample", lambda x: F.interpolate(x, scale_factor=2).tanh(), (2, 8, 5, 6), nhwc=True, kernels=(1, 2)),
+    plain("upsample", lambda x: F.interpolate(x, scale_factor=2).tanh(), (2, 8, 5, 6), nhwc=True, kernels=(1, 1)),
     gather("embedding", lambda table, ids: F.layer_norm(F.embedding(ids, table), (64,)), (50, 64), (4, 9), 50),
     gather("gather", lambda x, ids: (x * 2).gather(1, ids), (8, 30), (8, 21), 30),
+    gather("scatter_add", lambda x, ids: x.scatter_add(1, ids, x[:, 5:] * 2), (8, 30), (8, 4), 3),
+    gather("scatter_number", lambda x, ids: x.scatter(0, ids, 0.5), (30, 8), (2, 8), 30),
     gather("index", lambda x, ids: x[ids - 3, :, ids] + 1, (6, 7, 8), (5,), 6),
     plain("zeroed", lambda x: (-x.t()).zero_() + 1, (8, 6)),
     plain("zero_dim", lambda a, b: a * b + 1, (), ()),

@@ -1,7 +1,8 @@
-"""Loads at computed indices. An index out of range is an error, as in eager."""
+"""Loads at computed indices, and scatters of a few elements. An index out of range is an error, as in eager."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from fxpasses.fusion.lowering import Site, lowers
 from fxpasses.fusion.rules.views import replaced
 
 aten = torch.ops.aten
+
+MAX_SCATTERED = 8  # every element tests every index of its row
 
 
 def _lookup(site: Site, indices: Node, at: Index, extent: Poly, wrap: bool = False) -> Poly:
@@ -56,3 +59,28 @@ def _index(site: Site, x: Node, indices: list[Node | None]) -> Value:
     at, others = site.index[first : first + rank], iter(site.index[:first] + site.index[first + rank :])
     shape = enumerate(shape_of(x))
     return site.read(x, [_lookup(site, used[d], at, n, wrap=True) if d in used else next(others) for d, n in shape])
+
+
+def _scatters_many(node: Node, base: Node, dim: int, indices: Node, *_: Any) -> str | None:
+    if 0 in (val(base).ndim, val(indices).ndim):
+        return "it scatters a 0-dim tensor"
+    if not 0 < (shape_of(indices)[dim].constant or 0) <= MAX_SCATTERED:
+        return f"it scatters more than {MAX_SCATTERED} elements into a row"
+    return "it leaves rows out" if replaced(shape_of(indices), dim) != replaced(shape_of(base), dim) else None
+
+
+def _scatter(adds: bool, site: Site, base: Node, dim: int, indices: Node, source: Any) -> Value:
+    """The gradient of a maximum or of a gather, which then needs no tensor of zeros."""
+    b, value, extent = site.build, site.operand(base), shape_of(base)[dim]
+    kind = torch.int32 if 0 < (extent.constant or 0) < 2**31 else torch.int64
+    for column in range(shape_of(indices)[dim].hint):
+        at = replaced(site.index, dim, Poly.of(column))
+        hit = b.apply("eq", b.index(_lookup(site, indices, at, extent), kind), b.index(site.index[dim], kind))
+        is_tensor = isinstance(source, Node) and isinstance(val(source), torch.Tensor)
+        new = site.read(source, at) if is_tensor else site.operand(source)
+        value = b.apply("where", hit, b.apply("add", value, new) if adds else new, value)
+    return value
+
+
+lowers(aten.scatter.src, aten.scatter.value, refuse=_scatters_many)(partial(_scatter, False))
+lowers(aten.scatter_add.default, refuse=_scatters_many)(partial(_scatter, True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from torch.fx import Node
 
 from fxpasses.fusion.index import Index, Poly
 from fxpasses.fusion.ir import Mask, Value, shape_of, val
-from fxpasses.fusion.lowering import Site, lowers
+from fxpasses.fusion.lowering import MAX_TILE, Site, lowers
 from fxpasses.fusion.rules.movement import bounds, read_inside
 
 aten = torch.ops.aten
@@ -68,6 +69,10 @@ def _unusual(kernel: Any, dilation: Any = 1) -> str | None:
     return "its window is dilated" if _pair(dilation) != (1, 1) else None
 
 
+def _tiles(x: Node, kernel: Any, stride: Any, *_: Any) -> bool:
+    return _pair(kernel) == _pair(stride or kernel) and math.prod(_pair(kernel)) <= MAX_TILE
+
+
 def _not_float(x: Node) -> str | None:
     return None if val(x).dtype.is_floating_point else "it pools integers"
 
@@ -80,6 +85,7 @@ def _wide(x: Node) -> torch.dtype:
     aten.max_pool2d_with_indices.default,
     MAX_POOL,
     rereads=True,
+    tiles=_tiles,
     refuse=lambda node, x, kernel, stride, padding, dilation, *_: _unusual(kernel, dilation) or _not_float(x),
 )
 def _max_pool(site: Site, x: Node, kernel: Any, stride: Any, padding: Any, *_: Any) -> Value:
@@ -148,7 +154,12 @@ def _divisor(
     return b.cast(count, _wide(x))
 
 
-@lowers(aten.avg_pool2d.default, rereads=True, refuse=lambda node, x, kernel, *_: _unusual(kernel) or _not_float(x))
+@lowers(
+    aten.avg_pool2d.default,
+    rereads=True,
+    tiles=_tiles,
+    refuse=lambda node, x, kernel, *_: _unusual(kernel) or _not_float(x),
+)
 def _average_pool(site: Site, x: Node, kernel: Any, stride: Any, padding: Any, *counting: Any) -> Value:
     b, window = site.build, Window.of(kernel, stride, padding)
     total = zero = b.const(0, _wide(x))
