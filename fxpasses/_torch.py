@@ -6,8 +6,8 @@ import copy
 import gc
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext, tracing  # noqa: F401
 from torch._ops import HigherOrderOperator, OpOverload  # noqa: F401
 from torch._prims_common import are_strides_like_channels_last_or_false as is_channels_last_like  # noqa: F401
-from torch._prims_common import suggest_memory_format  # noqa: F401
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast  # noqa: F401
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast  # noqa: F401
@@ -127,21 +127,36 @@ def aot_compile(module: Any, inputs: Sequence[Any], settings: dict[str, Any]) ->
 def _resampling_kept_whole(inputs: Sequence[Any]) -> Iterator[None]:
     """torch traces interpolation as indexing, whose gradient ATen computes by sorting, many times slower than eager.
 
-    That form stays for inference, where it fuses, and for symbolic sizes, which the whole operators do not take.
+    That form stays for inference, where it fuses. Python stands in for the C++ that would fix symbolic sizes.
     """
+    from unittest.mock import patch
+
+    from torch._decomp.decompositions import upsample_compute_output_size
+
+    def by_size(whole: Any, x: torch.Tensor, size: Any, *rest: Any) -> torch.Tensor:
+        *corners, factors = rest
+        return whole(x, upsample_compute_output_size(x.shape, size, factors), *corners, *(factors or ()))
+
+    def gradient(grad: torch.Tensor, size: Any, original: Any, *_: Any) -> torch.Tensor:
+        return torch.empty(original, dtype=grad.dtype, device=grad.device, memory_format=suggest_memory_format(grad))
+
+    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
     kinds = ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d", "bicubic2d")
-    static = all(isinstance(x, torch.Tensor) and not getattr(x, "_has_symbolic_sizes_strides", False) for x in inputs)
-    hide = static and torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    ops = [getattr(getattr(torch.ops.aten, f"upsample_{kind}"), name) for kind in kinds for name in ("default", "vec")]
-    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
-    hidden = [(op, key, op.py_kernels.pop(key)) for op in ops for key in keys if hide and key in op.py_kernels]
-    for op in ops:
-        op._dispatch_cache.clear()
-    try:
+    keys = torch._C.DispatchKey
+    composite = keys.Autograd, keys.CompositeImplicitAutograd
+    with ExitStack() as stack:
+        for kind in kinds if trains else ():
+            forward, backward = (getattr(torch.ops.aten, f"upsample_{kind}{end}") for end in ("", "_backward"))
+            tables = {
+                forward.default: {key: f for key, f in forward.default.py_kernels.items() if key not in composite},
+                forward.vec: dict.fromkeys(composite, partial(by_size, forward.default)),
+                backward.default: {keys.Meta: gradient},
+            }
+            for op, kernels in tables.items():
+                op._dispatch_cache.clear()
+                stack.callback(op._dispatch_cache.clear)
+                stack.enter_context(patch.dict(op.py_kernels, kernels, clear=True))
         yield
-    finally:
-        for op, key, kernel in hidden:
-            op.py_impl(key)(kernel)
 
 
 def aot_metadata() -> Any:

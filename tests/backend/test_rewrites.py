@@ -192,3 +192,14 @@ def test_equal_casts_are_made_once_unless_returned():
 
     gm = rewritten(fn, integers(8, 8).float(), integers(8, 8))
     assert len(calls(gm, aten._to_copy.default)) == 3
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_interpolation_stays_whole_for_any_sizes(place, mode):
+    def fn(x, like):
+        return F.interpolate(x, like.shape[-2:], mode=mode).sin() + F.interpolate(x, scale_factor=1.5, mode=mode).sum()
+
+    compiled = place.compile(fn, dynamic=True)
+    for n in (5, 7):
+        assert_like_eager(lambda _: compiled, fn, place.randn(n, 3, n + 1, 4, grad=True), place.randn(2 * n + 1, 13))
+    assert len(calls(place.graph("backward").gm, getattr(aten, f"upsample_{mode}2d_backward").default)) == 2
