@@ -72,6 +72,6 @@ class _Emitter:
         return before + tile.loop() + (finish_crosswise(tile, crosswise) if crosswise else [])
 
     def published(self, value: Value) -> Operand | None:
-        if self.results and self.past_first_phase and value.axes <= self.kept and (value.stage or value.axes):
+        if self.results and value.axes <= self.kept and (value.stage or (value.axes and self.past_first_phase)):
             return self.results.publish(value, self.invariants)
         return None

@@ -69,7 +69,12 @@ def _suits_both_directions(demand: Demand, block: Plan) -> bool:
     fast, slow = (block.width, block.height) if demand.across else (block.height, block.width)
     extent = demand.rows if demand.across else demand.columns
     small = demand.columns * demand.rows <= SMALL_ELEMENTS
-    return small or extent < 16 or bool(demand.crosswise) or (4 <= fast <= 8 and slow >= min(32, extent))
+    return (
+        small
+        or extent < 16
+        or bool(demand.crosswise)
+        or (4 <= fast <= max(8, 512 // extent) and slow >= min(32, extent))
+    )
 
 
 def _vectors(demand: Demand) -> list[int]:
@@ -148,7 +153,7 @@ def _reducing_plans(demand: Demand, block: Plan, limits: Limits) -> Iterator[Pla
         holds = 2 * parts * limits.shared > size / demand.itemsizes[0] / count * demand.held
         if 1 < parts <= min(limits.cluster, block.items) and count * parts >= enough and holds and not slight:
             yield from _holding(demand, plan, residents, limits)
-    for resident in (n for n in residents if n <= 2):
+    for resident in [n for n in residents if n <= 2] or residents[: count < enough]:
         yield from _grid_plans(demand, block, resident, limits)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -171,7 +171,7 @@ class Roles:
         return widens or self.kinds.get(node) is Kind.VIEW
 
     def _choose_roots(self, graph: Graph) -> None:
-        readers: Counter[Node] = Counter()
+        readers: dict[Node, float] = defaultdict(float)  # how often each element is read
         fanout: Counter[Node] = Counter()
         reach: Counter[Node] = Counter()  # the most elements of any node that inlines it
         broadcast: set[Node] = set()
@@ -201,7 +201,8 @@ class Roles:
                 for position, source in enumerate(self._operands(node)):
                     live.add(source)
                     since_mutation.add(source)
-                    readers[source] += own_readers
+                    part = own_elements / size_hint(val(source).numel()) if rule.kind is Kind.VIEW else 1
+                    readers[source] += own_readers * min(part, 1)
                     fanout[source] += own_fanout
                     reach[source] = max(reach[source], elements)
                     if passes_on or 4 * size_hint(val(source).numel()) <= own_elements:
@@ -215,7 +216,7 @@ class Roles:
         self._limit_inlining(nodes, readers, reach, broadcast)
 
     def _limit_inlining(
-        self, nodes: list[Node], readers: Counter[Node], reach: Counter[Node], broadcast: set[Node]
+        self, nodes: list[Node], readers: dict[Node, float], reach: Counter[Node], broadcast: set[Node]
     ) -> None:
         trees: dict[Node, _Tree] = {}
         for node in nodes:
@@ -235,7 +236,7 @@ class Roles:
             too_large = too_deep or tree.operators > MAX_OPERATORS or len(tree.leaves) > MAX_LEAVES
             elements = size_hint(val(node).numel())
             repeated = tree.dear and node in broadcast and elements >= MIN_TABLE and reach[node] >= MIN_TABLE_READS
-            if too_large or repeated or (readers[node] > 1 and not _worth_recomputing(node, tree, reach[node])):
+            if too_large or repeated or (readers[node] > 1.01 and not _worth_recomputing(node, tree, reach[node])):
                 self.roots.add(node)
 
 

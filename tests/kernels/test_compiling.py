@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxpasses.cuda import nvrtc, source
 from fxpasses.cuda.limits import A100, H100
 from fxpasses.cuda.reproducer import compile_failure
 from fxpasses.errors import FxPassesError
+from fxpasses.fusion import partition
 from fxpasses.fusion.groups import MAX_TENSORS
 from fxpasses.fusion.index import Poly
 from fxpasses.fusion.operators import OPERATORS
@@ -170,3 +172,13 @@ def test_a_graph_with_an_effect_token():
 
     x = torch.eye(3, requires_grad=True)
     torch.testing.assert_close(without_dynamo(fn, "evaluator", [])(x), fn(x))
+
+
+@pytest.mark.parametrize("limits", [H100, A100], ids=["H100", "A100"])
+@pytest.mark.parametrize("channels", [3, 16, 20, 31, 64])
+def test_a_large_reduction_over_crossed_layouts_fills_the_card(channels, limits):
+    with torch.device("meta"):
+        x, y = torch.empty(256, channels, 4096).half(), torch.empty(256, 4096, channels).half()
+    graph = make_fx(lambda x, y: (x.float() * y.mT).sum((0, 2)), tracing_mode="fake")(x, y)
+    (kernel,) = partition(graph, "meta").kernels
+    assert source.generate(kernel, source.example_facts(kernel), limits).blocks.hint >= limits.processors // 3
