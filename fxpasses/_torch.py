@@ -119,15 +119,21 @@ def aot_compile(module: Any, inputs: Sequence[Any], settings: dict[str, Any]) ->
     from torch._functorch import config
 
     # Eager's backward runs outside autocast. Traced inside it, an fp32 island's gradient could overflow.
-    with config.patch(backward_pass_autocast="off"), _resampling_kept_whole(inputs):
+    with config.patch(backward_pass_autocast="off"), _resampling_kept_whole():
         return aot_autograd(**settings)(module, inputs)
 
 
+RESAMPLING = (
+    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+)
+
+
 @contextmanager
-def _resampling_kept_whole(inputs: Sequence[Any]) -> Iterator[None]:
+def _resampling_kept_whole() -> Iterator[None]:
     """torch traces interpolation as indexing, whose gradient ATen computes by sorting, many times slower than eager.
 
-    That form stays for inference, where it fuses. Python stands in for the C++ that would fix symbolic sizes.
+    Inside, autograd sees the whole operators. Python stands in for the C++ that would fix symbolic sizes.
     """
     from unittest.mock import patch
 
@@ -140,13 +146,11 @@ def _resampling_kept_whole(inputs: Sequence[Any]) -> Iterator[None]:
     def gradient(grad: torch.Tensor, size: Any, original: Any, *_: Any) -> torch.Tensor:
         return torch.empty(original, dtype=grad.dtype, device=grad.device, memory_format=suggest_memory_format(grad))
 
-    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
-    kinds = ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d", "bicubic2d")
     keys = torch._C.DispatchKey
     composite = keys.Autograd, keys.CompositeImplicitAutograd
     with ExitStack() as stack:
-        for kind in kinds if trains else ():
-            forward, backward = (getattr(torch.ops.aten, f"upsample_{kind}{end}") for end in ("", "_backward"))
+        for name in RESAMPLING:
+            forward, backward = (getattr(torch.ops.aten, name + end) for end in ("", "_backward"))
             tables = {
                 forward.default: {key: f for key, f in forward.default.py_kernels.items() if key not in composite},
                 forward.vec: dict.fromkeys(composite, partial(by_size, forward.default)),

@@ -273,7 +273,7 @@ def relu_max_pool(x: Tensor) -> Tensor:
 
 
 @layer("pointwise", 1, (64, 128, 56, 56))
-@layer("pointwise", 1, nhwc(64, 320, 28, 28))
+@layer("pointwise", 0, nhwc(64, 320, 28, 28))
 def pool_mixer(x: Tensor) -> Tensor:
     return F.avg_pool2d(x, 3, 1, 1, count_include_pad=False) - x
 

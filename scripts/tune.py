@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import blocks
+import layers
 import sweep
 import torch
 import workloads
@@ -87,7 +88,12 @@ def regions_of(workload: workloads.Workload) -> list[Region]:
 
 
 def all_workloads(seeds: list[int]) -> list[workloads.Workload]:
-    return [*workloads.WORKLOADS, *blocks.BLOCKS, *(workload for seed in seeds for workload in sweep.draw(seed, 36))]
+    return [
+        *workloads.WORKLOADS,
+        *blocks.BLOCKS,
+        *layers.LAYERS,
+        *(workload for seed in seeds for workload in sweep.draw(seed, 36)),
+    ]
 
 
 def list_trials(args: argparse.Namespace) -> Iterator[Trial]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxpasses._torch import get_decompositions, suggest_memory_format
+from fxpasses._torch import RESAMPLING, get_decompositions, suggest_memory_format
 
 aten = torch.ops.aten
 
@@ -27,7 +26,6 @@ _FROM_TORCH = """
     native_dropout_backward logit logit_backward addcmul addcdiv lerp nan_to_num isposinf isneginf
     xlogy special_xlog1py logaddexp logaddexp2 frac sinc deg2rad rad2deg heaviside
     stack select_backward slice_backward pixel_shuffle pixel_unshuffle channel_shuffle im2col
-    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
 """
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = dict(
     get_decompositions([getattr(aten, name) for name in _FROM_TORCH.split()])
@@ -116,14 +114,22 @@ def _whole_scales(larger: Any, smaller: Any, scales: Any) -> list[int] | None:
     return window if window and all(s in (None, w) for s, w in zip(scales, window, strict=True)) else None
 
 
-@_decomposes(aten.upsample_nearest2d.default)
-def _upsample(x: Tensor, size: list[int], scale_h: float | None = None, scale_w: float | None = None) -> Any:
-    window = _whole_scales(size, x.shape, (scale_h, scale_w))
-    if not window or math.prod(window) == 1:
-        return NotImplemented
-    n, c, h, w = x.shape
-    y = x[:, :, :, None, :, None].expand(n, c, h, window[0], w, window[1]).reshape(n, c, *size)
-    return y.contiguous(memory_format=suggest_memory_format(x))
+def _resample(op: Any, by_indexing: Callable[..., Tensor], x: Tensor, size: list[int], *rest: Any) -> Any:
+    """In eager's layout. With few channels on CUDA, torch traces another."""
+    scales = [*(scale for scale in rest if not isinstance(scale, bool)), *[None] * len(size)][: len(size)]
+    if any(scale not in (None, 1) and new == old for scale, new, old in zip(scales, size, x.shape[2:], strict=True)):
+        return NotImplemented  # some of eager's kernels ignore a scale that is too small to change the size
+    if op is aten.upsample_nearest2d.default and (window := _whole_scales(size, x.shape, scales)):
+        n, c, h, w = x.shape
+        y = x[:, :, :, None, :, None].expand(n, c, h, window[0], w, window[1]).reshape(n, c, *size)
+    else:
+        y = by_indexing(x, size, *rest)
+    return y.clone(memory_format=suggest_memory_format(x))
+
+
+_RESAMPLING = [getattr(aten, name).default for name in RESAMPLING]
+DECOMPOSITIONS |= {op: partial(_resample, op, rule) for op, rule in get_decompositions(_RESAMPLING).items()}
+MISTRACED = frozenset([aten.zero.default, *_RESAMPLING])  # their decompositions correct their strides
 
 
 @_decomposes(aten.upsample_nearest2d_backward.default)

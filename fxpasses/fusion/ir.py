@@ -30,6 +30,10 @@ def strides_of(node: Node) -> Index:
     return tuple(map(size, val(node).stride()))
 
 
+def position_type(extent: Poly) -> torch.dtype:
+    return torch.int32 if 0 < (extent.constant or 0) < 2**30 else torch.int64
+
+
 def span_of(node: Node) -> Poly:
     """The number of elements from a tensor's first to its last in memory."""
     x = val(node)

@@ -14,6 +14,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from fxpasses import fusion
 from fxpasses._torch import pytree, shape_inference
+from fxpasses.fusion.decompositions import MISTRACED
 from fxpasses.fusion.expanded import BROADCASTING, without_expansion
 from fxpasses.passes.values import dim_order, same_layout
 from fxpasses.rewrites.nodes import is_dense, tensors, value
@@ -37,8 +38,7 @@ def _apply(op: Any, decomposition: Callable[..., Any] | None, device_type: str, 
     if (results := without_expansion(op, *args, **kwargs)) is not NotImplemented or decomposition is None:
         return results
     results = decomposition(*args, **kwargs)
-    mistraced = op is torch.ops.aten.zero.default  # its own strides are the ones that its decomposition corrects
-    if results is NotImplemented or mistraced or any(r.alias_info for r in op._schema.returns):
+    if results is NotImplemented or op in MISTRACED or any(r.alias_info for r in op._schema.returns):
         return results
     with disable_proxy_modes_tracing():
         expected = op(*args, **kwargs)

@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 from fxpasses._torch import OpOverload, foreach_copy_, foreach_mul, pytree, storage_key, storage_use_count, use_count
 from fxpasses.errors import FxPassesError
 from fxpasses.passes.aliasing import Aliasing
+from fxpasses.passes.values import size_hint
 from fxpasses.pipeline.calls import Boxed
 
 aten = torch.ops.aten
@@ -201,7 +202,9 @@ class Replayer:
             if not isinstance(value, Tensor):
                 self.scalars.append(index)
                 continue
-            broadcast = any(isinstance(stride, int) and stride == 0 for stride in value.stride())
+            broadcast = any(
+                size_hint(n) > 1 and not size_hint(s) for n, s in zip(value.shape, value.stride(), strict=True)
+            )
             (self.fixed if index in resident or aliasing.memory(node).writes or broadcast else self.moving).append(
                 index
             )

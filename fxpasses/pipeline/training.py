@@ -1,14 +1,13 @@
 """Joins a compiled forward and backward to autograd, for graphs that need nothing of AOTAutograd's run-time wrappers.
 
 Those handle every input and saved tensor in Python on each call, which shows in a step that is bound by the host.
-They also make a whole tensor of an unused result's gradient, or of a sum's; here backward is compiled for that case.
+They also copy a gradient that is absent, expanded or permuted into the traced layout; here backward is compiled for it.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch.fx import GraphModule, Node
 from fxpasses._torch import (
     PlainCall,
     bare_apply,
+    empty_fake,
     increment_version,
     is_plain_autograd,
     keeps_graph,
@@ -32,11 +32,9 @@ from fxpasses.passes.builder import Builder
 from fxpasses.pipeline.calls import Boxed, is_tangent
 from fxpasses.rewrites.nodes import aten, is_dense, value
 
+MAX_VARIANTS = 8  # past these, gradients are copied into the traced layout
 
-class Tangent(Enum):
-    WHOLE = auto()
-    UNIFORM = auto()  # one number, expanded
-    ABSENT = auto()
+Strides = tuple[int, ...] | None  # of a tangent; None if it is absent
 
 
 def is_static(forward: GraphModule, backward: GraphModule) -> bool:
@@ -68,7 +66,7 @@ class Training:
     ) -> None:
         self.call, self.run_forward, self.general = call, run_forward, general
         self.graph, self.compile_backward = backward, compile_backward
-        self.variants: dict[tuple[Tangent, ...], Boxed] = {}
+        self.variants: dict[tuple[Strides, ...], Boxed] = {}
         self.backward = torch.compiler.disable(self._backward)  # it may run inside a function that Dynamo is in
 
         self.visible = visible = len(call.differentiable)
@@ -110,13 +108,14 @@ class Training:
             ctx.private.clear()
             ctx.maybe_clear_saved_tensors()
         tangents = [plain_tangent(gradients[i]) for i in self.live]
-        kinds = tuple(map(_kind, tangents))
-        for tangent, kind, strides in zip(tangents, kinds, self.strides, strict=True):
-            if tangent is not None:
-                args.append(tangent.as_strided((), ()) if kind is Tangent.UNIFORM else restrided(tangent, strides))
-        if kinds not in self.variants:
-            self.variants[kinds] = self.compile_backward(_specialised(self.graph, kinds))
-        run = functools.partial(self._gradients, self.variants[kinds], args)
+        layouts = tuple([None if tangent is None else tangent.stride() for tangent in tangents])
+        if layouts not in self.variants and len(self.variants) >= MAX_VARIANTS:
+            tangents = [t if t is None else restrided(t, s) for t, s in zip(tangents, self.strides, strict=True)]
+            layouts = tuple([None if t is None else s for t, s in zip(tangents, self.strides, strict=True)])
+        if layouts not in self.variants:
+            self.variants[layouts] = self.compile_backward(_specialised(self.graph, layouts))
+        args += [_unexpanded(tangent) for tangent in tangents if tangent is not None]
+        run = functools.partial(self._gradients, self.variants[layouts], args)
         return _Final.apply(run, *args) if torch.is_grad_enabled() else run()
 
     def _gradients(self, run: Boxed, args: list[Tensor]) -> tuple[Tensor, ...]:
@@ -125,28 +124,30 @@ class Training:
         return tuple([results[i] for i in self.leaves])
 
 
-def _kind(tangent: Tensor | None) -> Tangent:
-    if tangent is None:
-        return Tangent.ABSENT
-    return Tangent.WHOLE if any(tangent.stride()) or tangent.numel() <= 1 else Tangent.UNIFORM
+def _unexpanded(tensor: Tensor) -> Tensor:
+    strides = tensor.stride()
+    return tensor if all(strides) else tensor[tuple(slice(None if stride else 1) for stride in strides)]
 
 
-def _specialised(backward: GraphModule, kinds: Sequence[Tangent]) -> GraphModule:
-    """A copy that makes the tangents which are not whole itself, so that they fuse into their readers."""
+def _specialised(backward: GraphModule, layouts: Sequence[Strides]) -> GraphModule:
+    """A copy that brings the tangents into the traced layout itself, so that this fuses into their readers."""
     gm = copy_module(backward)
     build, inputs = Builder(gm.graph), gm.graph.find_nodes(op="placeholder")
     build.before(next(node for node in gm.graph.nodes if node.op != "placeholder"))
-    for node, kind in zip(filter(is_tangent, inputs), kinds, strict=True):
-        if kind is Tangent.WHOLE:
+    for node, strides in zip(filter(is_tangent, inputs), layouts, strict=True):
+        traced, readers = value(node), list(node.users)
+        if strides is None:
+            source = build(aten.zeros.default, [], dtype=traced.dtype, device=traced.device)
+        elif strides != traced.stride():
+            shape = [n if stride else min(n, 1) for n, stride in zip(traced.shape, strides, strict=True)]
+            source, node.meta["val"] = node, empty_fake(traced.fake_mode, shape, strides, traced.dtype, traced.device)
+        else:
             continue
-        traced = value(node)
-        number = build(aten.zeros.default, [], dtype=traced.dtype, device=traced.device)
-        whole = build.restride(build(aten.expand.default, number, list(traced.shape)), traced)
-        node.replace_all_uses_with(whole)
-        if kind is Tangent.UNIFORM:
-            node.meta["val"] = value(number)
-            number.replace_all_uses_with(node)
-        gm.graph.erase_node(number if kind is Tangent.UNIFORM else node)
+        whole = build.restride(build(aten.expand.default, source, list(traced.shape)), traced)
+        for reader in readers:
+            reader.replace_input_with(node, whole)
+        if strides is None:
+            gm.graph.erase_node(node)
     gm.recompile()
     return gm
 

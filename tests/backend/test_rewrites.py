@@ -203,3 +203,8 @@ def test_interpolation_stays_whole_for_any_sizes(place, mode):
     for n in (5, 7):
         assert_like_eager(lambda _: compiled, fn, place.randn(n, 3, n + 1, 4, grad=True), place.randn(2 * n + 1, 13))
     assert len(calls(place.graph("backward").gm, getattr(aten, f"upsample_{mode}2d_backward").default)) == 2
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_a_scale_that_leaves_the_size_as_it_is(place, mode):
+    assert_like_eager(place.compile, lambda x: F.interpolate(x, scale_factor=1.1, mode=mode), place.randn(2, 3, 5, 6))

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from fxpasses.pipeline.training import MAX_VARIANTS
+
 
 def head(x, w):
     logits = (x @ w).tanh() * 3
@@ -30,7 +32,7 @@ def test_unused_and_summed_results_need_no_whole_gradient(fusing, inputs):
         (lambda y, loss: y.sum(), [1]),
         (lambda y, loss: y.sum() * 2 + loss, [1, 1]),
         (lambda y, loss: y.square().sum(), [144]),
-        (lambda y, loss: y.sum(0).square().sum() + loss, [144, 1]),
+        (lambda y, loss: y.sum(0).square().sum() + loss, [24, 1]),
     ]
     for objective, sizes in losses:
         ours, eager = (torch.autograd.grad(objective(*run(*inputs)[:2]), inputs) for run in (compiled, head))
@@ -38,6 +40,18 @@ def test_unused_and_summed_results_need_no_whole_gradient(fusing, inputs):
         assert tangent_sizes(fusing.graphs[-1]) == sizes
     assert not compiled(*inputs)[2].requires_grad
     fusing.assert_fused("forward", "backward")
+
+
+def test_a_gradient_is_read_in_whatever_layout_it_has(fusing, inputs):
+    compiled = fusing.compile(head)
+    wide = fusing.randn(6, 60)
+    layouts = [wide[:, :24].t().contiguous().t(), wide[:, 1:49:2], wide[:, :1].expand(6, 24)]
+    layouts += [fusing.randn(6, 25 + n)[:, 1:25] for n in range(MAX_VARIANTS)]
+    for upstream in layouts:
+        ours, eager = (torch.autograd.grad(run(*inputs)[0], inputs, upstream) for run in (compiled, head))
+        torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+    backward = [graph for graph in fusing.graphs if graph.kind == "backward"]
+    assert [len(graph.program.schedule.kernels) for graph in backward] == [1] * (MAX_VARIANTS + 1)
 
 
 def test_a_summed_result_that_is_its_own_gradient(fusing, inputs):

@@ -66,7 +66,11 @@ def check_entry(name, of_type, dtypes, exclusion, target, search, most):
         return
     dtypes = set(dtypes) - ({torch.float64} if name in exclusions.IN_FLOAT64 else set())
     samples = _in_turns(of_type, dtypes, random.Random(f"{search.seed} {name}"))
-    samples = (replace(sample, mistraced=name in exclusions.STRIDES) for sample in samples)
+    samples = (
+        replace(sample, mistraced=name in exclusions.STRIDES, chained=name in exclusions.CHAINS)
+        for sample in samples
+        if not (target == "gpu" and exclusions.eager_is_wrong_on_cuda(name, sample.traits))
+    )
     first = list(itertools.islice(samples, 3))
     if not any(used and all(map(is_ours, used)) for used in map(Sample.operators, first)):
         search.counts.update(["entries that we leave alone", f"left alone: {name}"])

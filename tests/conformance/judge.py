@@ -101,7 +101,8 @@ def _fault(name, got, want, exact, noise, spread):
         excess = ((got - exact).abs() - 2 * spread((want - exact).abs().nan_to_num(0, 0, 0)) - rounding).where(
             exact.isfinite(), torch.inf
         )
-        wrong &= ~((excess <= 0) | (got == rounded) | (got.isnan() & (want.isnan() | exact.isnan())))
+        overflows = got.isinf() & want.isnan() & exact.isfinite()  # in eager as well, and with both signs
+        wrong &= ~((excess <= 0) | (got == rounded) | overflows | (got.isnan() & (want.isnan() | exact.isnan())))
         if wrong.any():
             wrong &= ~(excess <= noise(name))
     if not wrong.any():

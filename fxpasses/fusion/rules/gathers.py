@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from fxpasses.fusion.index import Index, Poly
-from fxpasses.fusion.ir import Value, shape_of, val
+from fxpasses.fusion.ir import Value, position_type, shape_of, val
 from fxpasses.fusion.lowering import Site, lowers
 from fxpasses.fusion.rules.views import replaced
 
@@ -72,7 +72,7 @@ def _scatters_many(node: Node, base: Node, dim: int, indices: Node, *_: Any) -> 
 def _scatter(adds: bool, site: Site, base: Node, dim: int, indices: Node, source: Any) -> Value:
     """The gradient of a maximum or of a gather, which then needs no tensor of zeros."""
     b, value, extent = site.build, site.operand(base), shape_of(base)[dim]
-    kind = torch.int32 if 0 < (extent.constant or 0) < 2**31 else torch.int64
+    kind = position_type(extent)
     for column in range(shape_of(indices)[dim].hint):
         at = replaced(site.index, dim, Poly.of(column))
         hit = b.apply("eq", b.index(_lookup(site, indices, at, extent), kind), b.index(site.index[dim], kind))

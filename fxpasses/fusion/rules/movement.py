@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxpasses.fusion.index import ZERO, Index, Poly, dot, flatten, product, unflatten
-from fxpasses.fusion.ir import Mask, Value, shape_of, strides_of, val
+from fxpasses.fusion.index import ZERO, Index, Indirect, Poly, dot, flatten, product, unflatten
+from fxpasses.fusion.ir import Mask, Value, position_type, shape_of, strides_of, val
 from fxpasses.fusion.lowering import Site, lowers, signed_argument, size_argument
 from fxpasses.fusion.rules.views import index_at, not_a_relayout, position, replaced
 
@@ -50,6 +50,22 @@ def _pad(site: Site, x: Node, pad: list[Any], fill: Any) -> Value:
     for d, before in zip(dims, pad[::2], strict=True):
         index[d] -= signed_argument(before)
     return read_inside(site, x, tuple(index), dims, site.operand(fill))
+
+
+def _pad_with_own(mirrors: bool, site: Site, x: Node, pad: list[Any]) -> Value:
+    b, index = site.build, list(site.index)
+    for d, before in zip(range(-1, -len(pad) // 2 - 1, -1), pad[::2], strict=True):
+        extent = shape_of(x)[d]
+        at, last = (b.index(n, position_type(extent)) for n in (index[d] - signed_argument(before), extent - 1))
+        if mirrors:
+            at = b.apply("sub", last, b.apply("abs", b.apply("sub", last, b.apply("abs", at))))
+        index[d] = Poly.of(Indirect(b.apply("maximum", b.apply("minimum", at, last), 0), extent))
+    return site.read(x, index)
+
+
+for _rank in (1, 2, 3):
+    lowers(getattr(aten, f"reflection_pad{_rank}d").default)(partial(_pad_with_own, True))
+    lowers(getattr(aten, f"replication_pad{_rank}d").default)(partial(_pad_with_own, False))
 
 
 def exact_quotient(at: Poly, step: Poly | int) -> tuple[Poly, Mask]:

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fxpasses.fusion.builder import is_narrow
 from fxpasses.fusion.index import Axis, extent_of, flatten, product
-from fxpasses.fusion.ir import Value, shape_of, val
+from fxpasses.fusion.ir import Value, position_type, shape_of, val
 from fxpasses.fusion.lowering import Kind, Site, lowers, reduced_dims
 
 aten = torch.ops.aten
@@ -78,8 +78,7 @@ def _truth(kind: str, site: Site, x: Node, *_: Any) -> Value:
 def _extreme_position(kind: str, site: Site, x: Node, *_: Any) -> Value:
     b, dims = site.build, reduced_dims(site.node)[1]
     shape = [shape_of(x)[d] for d in dims]
-    small = 0 < (product(shape).constant or 0) < 2**31
-    position = b.index(flatten([site.index[d] for d in dims], shape), torch.int32 if small else torch.int64)
+    position = b.index(flatten([site.index[d] for d in dims], shape), position_type(product(shape)))
     return b.reduce(f"arg{kind}", _axes(site), site.operand(x, _wide(val(x).dtype)), position)[1]
 
 
