@@ -20,7 +20,7 @@ from fxpasses.passes.cancelling import cancel_casts
 from fxpasses.passes.records import Records, records_of
 from fxpasses.pipeline.calls import Boxed, as_boxed, check_inputs, conform_inputs, in_aten, is_tangent, without_wrappers
 from fxpasses.pipeline.decomposing import decompose, decompositions_for
-from fxpasses.pipeline.replay import Replayer, why_not_replayable
+from fxpasses.pipeline.replay import Replayer, gathering_small_results, why_not_replayable
 from fxpasses.pipeline.saved import choose_saved
 from fxpasses.pipeline.training import Training, is_static
 from fxpasses.rewrites import rewrite_for_partitioning, rewrite_for_speed
@@ -180,6 +180,7 @@ def _replayed(run: Boxed, kind: Kind, gm: GraphModule, resident: Collection[int]
         warnings.warn(f"fxpasses: this {kind} graph runs without CUDA graphs because {reason}", stacklevel=1)
         return run
     if kind == "backward":
+        run = gathering_small_results(run)
         resident = [i for i, node in enumerate(gm.graph.find_nodes(op="placeholder")) if not is_tangent(node)]
     outputs = pytree.tree_leaves(gm.graph.output_node().args)
     joint = gm.meta.get(_JOINT) if kind == "forward" else None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 import threading
 import warnings
@@ -20,17 +21,28 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from fxpasses._torch import OpOverload, foreach_copy_, foreach_mul, pytree, storage_key, storage_use_count, use_count
+from fxpasses._torch import (
+    OpOverload,
+    foreach_copy_,
+    foreach_mul,
+    pytree,
+    reinterpret,
+    storage_key,
+    storage_use_count,
+    use_count,
+)
 from fxpasses.errors import FxPassesError
 from fxpasses.passes.aliasing import Aliasing
 from fxpasses.passes.values import size_hint
 from fxpasses.pipeline.calls import Boxed
+from fxpasses.rewrites.nodes import is_dense
 
 aten = torch.ops.aten
 
 
 MAX_RECORDINGS = 8  # each holds the memory of a whole run
 MAX_KEYS = 256
+SMALL_BYTES = 1 << 20
 CAPTURE_LOCK = threading.Lock()  # torch allows one capture at a time
 DROPOUT_ARGUMENT = {
     aten._scaled_dot_product_efficient_attention.default: 5,
@@ -98,8 +110,23 @@ def capture(program: Boxed, args: list[Any], device: torch.device) -> tuple[Call
     return graph.replay, outputs
 
 
-def _alias(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
-    return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())
+def gathering_small_results(program: Boxed) -> Boxed:
+    """For gradients. Those that share one storage are copied out of a recording with a single allocation."""
+
+    def run(args: list[Any]) -> list[Any]:
+        results = list(program(args))
+        small = {i: x for i, x in enumerate(results) if isinstance(x, Tensor) and 0 < x.nbytes <= SMALL_BYTES}
+        for dtype in {x.dtype for x in small.values()}:
+            own = {i: x for i, x in small.items() if x.dtype == dtype and is_dense(x)}
+            if len(own) > 1:
+                starts = [0, *itertools.accumulate(x.numel() + -x.numel() % 16 for x in own.values())]
+                flat = next(iter(own.values())).new_empty(starts[-1])
+                for (i, x), start in zip(own.items(), starts, strict=False):
+                    results[i] = reinterpret(flat, tuple(x.shape), x.stride(), start)
+                foreach_copy_([results[i] for i in own], list(own.values()))
+        return results
+
+    return run
 
 
 def _copies(tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -123,7 +150,7 @@ class Recording:
         self.viewed: list[tuple[int, int, Any, Any, int]] = []  # output, input, shape, strides, relative offset
         self.lent: list[Tensor] = []
         self.copied: dict[torch.dtype, list[int]] = {}  # alone in their storage
-        self.shared: dict[int, list[int]] = {}  # by storage
+        self.shared: dict[int, dict[torch.dtype, list[Any]]] = {}  # by storage: output, shape, strides, offset
         self._sort_outputs(inputs, visible)
         self.storages = [x.untyped_storage() for x in self.lent]
         self.idle_counts: tuple[list[int], ...] = ()  # taken at the first call, when nothing else holds them
@@ -148,7 +175,8 @@ class Recording:
             elif sharers[storage_key(out)] == 1 and out.untyped_storage().nbytes() == out.nbytes and all(out.stride()):
                 self.copied.setdefault(out.dtype, []).append(index)
             else:
-                self.shared.setdefault(storage_key(out), []).append(index)
+                place = index, tuple(out.shape), out.stride(), out.storage_offset()
+                self.shared.setdefault(storage_key(out), {}).setdefault(out.dtype, []).append(place)
 
     def _counts(self) -> tuple[list[int], ...]:
         """A lent tensor may be held by Python, by autograd, or through an alias that a hook made."""
@@ -170,10 +198,14 @@ class Recording:
         for group in self.copied.values():
             for index, copy in zip(group, _copies([results[i] for i in group]), strict=True):
                 results[index] = copy
-        for group in self.shared.values():
-            storage = results[group[0]].untyped_storage().clone()
-            for index in group:
-                results[index] = _alias(storage, results[index])
+        for by_dtype in self.shared.values():
+            storage = None
+            for places in by_dtype.values():
+                first = results[places[0][0]]
+                storage = first.untyped_storage().clone() if storage is None else storage
+                base = first.new_empty(0).set_(storage)
+                for index, shape, strides, offset in places:
+                    results[index] = reinterpret(base, shape, strides, offset)
         for index, source in self.passed:
             results[index] = args[source]
         for index, source, shape, strides, offset in self.viewed:

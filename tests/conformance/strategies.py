@@ -81,7 +81,10 @@ class Writer:
         if fitting and self.pick([True, True, False]):
             return self.pick(fitting)
         new = [n if self.pick([True, True, False]) else 1 for n in shape[self.pick([0, 0, 1, 2]) :]]
-        return self.input(new, self.pick([x.tensor.dtype, x.tensor.dtype, None]))
+        y = self.input(new, self.pick([x.tensor.dtype, x.tensor.dtype, None]))
+        if new and self.pick([False, False, True]):  # a branch with reductions of its own
+            y = self.line(self.pick([f"{y}.softmax({self.dim(y)})", f"{y} - {y}.mean()"]), False) or y
+        return y
 
     def may_bend(self, *variables):
         """At a kink, a last digit decides the gradient."""
@@ -137,7 +140,9 @@ class Writer:
         name = self.pick(names)
         result = self.line(f"{x}.{name}({dims}, keepdim={keep})", x.exact and name in ("amax", "amin"))
         if result and keep and self.pick([True, False]):
-            self.line(f"{x} {self.pick('-*')} {result}", False)
+            result = self.line(f"{x} {self.pick('-*')} {result}", False)
+        if result and self.pick([False, False, False, True]):
+            self.line(f"{result}.mean()", False)
 
     def normalise(self, x):
         options = [f"{x}.softmax({self.dim(x)})", f"{x}.log_softmax({self.dim(x)})"]
