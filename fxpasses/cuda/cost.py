@@ -42,6 +42,8 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
 
     elements = demand.columns * demand.rows / limits.bandwidth
     read = sum(phase.read for phase in demand.phases) * elements
+    if demand.column_bytes > limits.l2 / 4:  # blocks that are far apart in time each read them from memory
+        read += demand.column_bytes / limits.bandwidth * (plan.parts if demand.across else 1)
     written = sum(phase.written for phase in demand.phases) * elements
     reread = sum(phase.reread for phase in demand.phases) * spilled * elements
     uncached = reread * max(0, 1 - limits.l2 / 2.5 / max(reread * limits.bandwidth * at_once / blocks, 1))

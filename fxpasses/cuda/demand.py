@@ -42,6 +42,8 @@ class Demand:
     column_state: int  # bytes of shared memory for each column's nested reductions and results
     invariants: int  # values that a thread keeps for each of its columns
     crossed: int = 0  # bytes of the full-size tensors that are contiguous along another axis, and not staged
+    widest_store: int = 0  # bytes of an element
+    column_bytes: int = 0  # that a pointwise region loads once for a column, not for each element
 
     @cached_property
     def fetched(self) -> float:
@@ -94,6 +96,7 @@ def demand_of(region: Region, layout: Layout, facts: Facts) -> Demand:
     used = {arg for value in region.values if not value.axes <= set(layout.kept) for arg in value.args}
     used.update(inputs_of([item for work in region.phases for item in work]))
     nested = [value for value in region.reductions if value.attr.axes == region.segment]
+    per_column = [load for load in region.loads if load.address.axes <= set(layout.kept) and not region.reduced]
     return Demand(
         across=layout.across,
         columns=facts.bound(extent_of(layout.columns)),
@@ -110,6 +113,8 @@ def demand_of(region: Region, layout: Layout, facts: Facts) -> Demand:
         column_state=sum(map(state_bytes, nested)) + sum(max(v.dtype.itemsize, 4) for v in results if v in used),
         invariants=invariants,
         crossed=sum(a.dtype.itemsize for a in large if a not in staged and is_crossed(a, layout.run)),
+        widest_store=max(store.access.dtype.itemsize for store in region.stores),
+        column_bytes=bytes_touched(per_column),
     )
 
 

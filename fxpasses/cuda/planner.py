@@ -80,10 +80,12 @@ def _suits_both_directions(demand: Demand, block: Plan) -> bool:
 def _vectors(demand: Demand) -> list[int]:
     _, narrowest, widest = demand.itemsizes
     full = min(16 // narrowest, 32 // widest)
+    if not demand.state:  # each of two stores for one vector would fill half of every sector
+        full = min(full, 16 // demand.widest_store)
     whole = min(full, demand.factor)
     skews = demand.run % (demand.segment * demand.fold) == 0
     ragged = [full] if (skews or not demand.across) and not demand.crosswise and demand.run >= 2 * full else []
-    last_resort = [1] if demand.segment * demand.fold > 32 else []  # a single lane fits any segment
+    last_resort = [1] if demand.state and demand.segment * demand.fold > 32 else []  # a single lane fits any segment
     return list(dict.fromkeys([*ragged, whole, max(whole // 2, 1), *last_resort]))
 
 

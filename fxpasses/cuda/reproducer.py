@@ -83,7 +83,7 @@ def reproducer(kernel: Kernel, source: Source) -> str:
         "shared": source.shared_bytes,
         "cluster": source.cluster,
         "cooperative": source.cooperative,
-        "results": [store.access.tensor.name for region in kernel.regions for store in region.stores],
+        "results": [tensor.name for tensor in kernel.stores],
     }
     parameters = list(map(_example, source.parameters))
     if size := source.scratch_bytes:
@@ -114,5 +114,5 @@ def _example(parameter: Node | Poly | Value) -> Any:
 def compile_failure(kernel: Kernel, source: Source, log: str) -> FxPassesError:
     path = Path(tempfile.mkdtemp(prefix="fxpasses-"), f"{source.name}.py")
     path.write_text(reproducer(kernel, source), encoding="utf-8")
-    results = ", ".join(store.access.tensor.name for region in kernel.regions for store in region.stores)
+    results = ", ".join(tensor.name for tensor in kernel.stores)
     return FxPassesError(f"the region that computes {results} did not compile; {path} reproduces it\n{log}")

@@ -46,7 +46,7 @@ def bundle(schedule: Schedule) -> Schedule:
     readers: dict[Node, list[int]] = {}
     barriers = [at for at, step in enumerate(steps) if isinstance(step, Call) and mutates(step.node)]
     for place, step in enumerate(steps):
-        written = [step.node] if isinstance(step, Call) else [store.access.tensor for store in step.regions[0].stores]
+        written = [step.node] if isinstance(step, Call) else list(step.stores)
         needs = [writer[node] for node in schedule.reads(step) if node in writer]
         needs += [reader for node in written for reader in readers.get(node, ())]
         needed.update(needs)

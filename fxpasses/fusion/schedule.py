@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxpasses.fusion.ir import Region, val
+from fxpasses.fusion.ir import Region, Store, val
 from fxpasses.fusion.roles import Roles
 
 
@@ -28,10 +28,14 @@ class Kernel:
     regions: tuple[Region, ...]
 
     @cached_property
+    def stores(self) -> dict[Node, Store]:
+        """One for each tensor that it writes."""
+        return {store.access.tensor: store for region in self.regions for store in region.stores}
+
+    @cached_property
     def outputs(self) -> list[Node]:
         """The tensors it allocates."""
-        stores = [store for region in self.regions for store in region.stores if not store.in_place]
-        return list(dict.fromkeys(store.access.tensor for store in stores))
+        return [tensor for tensor, store in self.stores.items() if not store.in_place]
 
     @cached_property
     def inputs(self) -> list[Node]:
