@@ -169,6 +169,16 @@ def aot_metadata() -> Any:
     return context and context.fw_metadata
 
 
+def aliased_inputs() -> dict[int, int]:
+    """For each output of the forward graph being compiled that is an input or a view of one, which input."""
+    if (meta := aot_metadata()) is None or meta.tokens or meta.is_rng_op_functionalized:
+        return {}
+    if any(type(m).__name__ != "PlainTensorMeta" for m in (*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta)):
+        return {}  # a subclass takes several places
+    outputs = enumerate(meta.output_info, meta.num_mutated_inp_runtime_indices)
+    return {place: out.base_idx for place, out in outputs if out.output_type.name in ("is_input", "alias_of_input")}
+
+
 class PlainCall(NamedTuple):
     mutated: list[int]  # the inputs whose versions must be bumped
     differentiable: list[bool]  # for each output

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container
 
 import torch
@@ -23,7 +24,7 @@ def _is_one_of(node: Node, *packets: object) -> bool:
     return getattr(node.target, "overloadpacket", None) in packets
 
 
-def scatters_with_visible_offsets(graph: Graph, in_aten: Container[Node]) -> set[Node]:
+def with_visible_offsets(graph: Graph, in_aten: Container[Node]) -> set[Node]:
     """`as_strided` counts from the start of the storage, as AOTAutograd does to rebuild a returned view of an input."""
     starts = [node for node in graph.output_node().all_input_nodes if _is_view(node)]
     for node in graph.nodes:
@@ -40,4 +41,7 @@ def scatters_with_visible_offsets(graph: Graph, in_aten: Container[Node]) -> set
         bases = (val(scatter.all_input_nodes[0]) for scatter in scatters)
         if unknown or not all(statically_known_true(base.storage_offset() == 0) for base in bases):
             found.update(scatters)
+            # torch 2.14 adds the input's offset again unless the result is a view that autograd knows of.
+            views = itertools.takewhile(_is_view, chain if scatters else ())
+            found.update(node for view in views for node in (view, call_of(view)))
     return found

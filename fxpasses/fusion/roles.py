@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 from fxpasses._torch import size_hint
 from fxpasses.fusion.ir import span_of, val
 from fxpasses.fusion.lowering import MAX_TILE, RULES, Kind, arguments, call_of
-from fxpasses.fusion.offsets import scatters_with_visible_offsets
+from fxpasses.fusion.offsets import with_visible_offsets
 from fxpasses.fusion.operators import OPERATORS
 from fxpasses.fusion.rules.views import divides_index
 from fxpasses.fusion.support import NUMBERS, why_not_fused
@@ -85,9 +85,9 @@ class Roles:
         self.leaves: dict[Node, frozenset[Node]] = {}
         self._operands = cache(operands)
         self._classify(graph, device_type)
-        for scatter in scatters_with_visible_offsets(graph, self.reasons):
-            if self.kinds.pop(scatter, None):
-                self.reasons[scatter] = "a later view counts from the start of its result's storage"
+        for node in with_visible_offsets(graph, self.reasons):
+            if self.kinds.pop(node, None):
+                self.reasons[node] = "a view counts from the start of its result's storage"
         self._separate_updates(graph)
         self._choose_roots(graph)
 

@@ -18,6 +18,7 @@ from fxpasses.options import Options
 from fxpasses.passes import prepare_for_fusion, stamp_origins
 from fxpasses.passes.cancelling import cancel_casts
 from fxpasses.passes.records import Records, records_of
+from fxpasses.pipeline.aliases import view_inputs_themselves
 from fxpasses.pipeline.calls import Boxed, as_boxed, check_inputs, conform_inputs, in_aten, is_tangent, without_wrappers
 from fxpasses.pipeline.decomposing import decompose, decompositions_for
 from fxpasses.pipeline.replay import Replayer, gathering_small_results, why_not_replayable
@@ -82,6 +83,7 @@ class Compiler:
         def compile_graph(kind: Kind, gm: GraphModule, _: object) -> Boxed:
             if kind != "backward" and len(gm.graph.find_nodes(op="placeholder")) == len(examples):
                 calls.append(plain_call(examples))
+                view_inputs_themselves(gm)
             compiled[kind] = gm, self._compile(kind, gm, resident)
             return compiled[kind][1]
 

@@ -73,7 +73,7 @@ def _can_overwrite(update: Node, copy: Node | None = None) -> bool:
     return (
         same_layout(old, new)
         and (update.target in IN_PLACE or signature(old.storage_offset()) == signature(new.storage_offset()))
-        and all(reader is copy or reader <= update for reader in readers(base))
+        and all(reader <= update or (copy is not None and reader >= copy) for reader in readers(base))
     )
 
 

@@ -200,3 +200,13 @@ def test_the_first_call_s_inputs_are_not_kept(place):
     del x
     assert watched() is None
     place.assert_fused("forward")
+
+
+def test_a_returned_view_of_an_updated_input_that_has_a_gradient_and_an_offset(place):
+    def fn(x):
+        return x.mul_(2).view(len(x), -1)[1:]
+
+    compiled, leaf = place.compile(fn, dynamic=True), place.randn(33, grad=True)
+    ours, eager = (run((leaf * 1)[3:].view(5, 6)) for run in (compiled, fn))
+    torch.testing.assert_close(ours, eager)
+    torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), leaf) for result in (ours, eager)))

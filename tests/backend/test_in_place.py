@@ -52,11 +52,11 @@ def twice_between_reads(cache, new, at):
 
 def returns_the_cache(cache, new, at):
     cache[:, at] = new
-    return cache, cache[1]
+    return cache, cache[1], new + 1
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("fn", [by_index, by_slice, in_one_layer, twice_between_reads])
+@pytest.mark.parametrize("fn", [by_index, by_slice, in_one_layer, twice_between_reads, returns_the_cache])
 def test_a_cache_is_written_in_place(place, fn, dynamic):
     calls = run_both(place, fn, dynamic=dynamic)
     place.assert_fused("inference")
@@ -96,7 +96,6 @@ def updates_a_copy_of_the_updated(cache, new, at):
 @pytest.mark.parametrize(
     "fn",
     [
-        returns_the_cache,
         keeps_the_old_cache,
         returns_the_new_value,
         reads_itself,

@@ -6,7 +6,6 @@ import traceback
 from dataclasses import replace
 
 import pytest
-import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 from fxpasses.cuda.planner import choose_plan
@@ -43,12 +42,6 @@ def check(program, target, counts):
         calls.append(program.resized())
         counts["run again with other sizes"] += 1
     faults = _faults(calls, run, target)
-    if faults and program.dynamic:
-        # AOTAutograd rebuilds a returned view of an updated input without that input's storage offset.
-        no_backend = torch.compile(program.function(), backend="aot_eager", dynamic=True)
-        if _results_named(faults) <= _results_named(_faults(calls, no_backend, target)):
-            counts["wrong in AOTAutograd with no backend too"] += 1
-            faults = []
     schedules = [graph.program.schedule for graph in graphs if graph.program]
     counts["kernels"] += sum(len(schedule.kernels) for schedule in schedules)
     left = {f"left: {call.node.target}, as {call.reason}" for schedule in schedules for call in schedule.calls}
@@ -59,10 +52,6 @@ def check(program, target, counts):
 
 def _faults(calls, run, target):
     return [f"call {n}, {fault}" for n, program in enumerate(calls) for fault in program.faults(run, DEVICES[target])]
-
-
-def _results_named(faults):
-    return {fault.partition(" is wrong")[0] for fault in faults}
 
 
 def _runs_in_eager(program):

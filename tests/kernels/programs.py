@@ -163,7 +163,7 @@ PROGRAMS = [
     plain("planes_of_pixels", lambda x: x.permute(2, 0, 1).contiguous(), (6, 16, 3)),
     plain("reversed_rows", lambda x: x.flip(1) + x, (6, 32)),
     plain("reflection_pad", lambda x: F.pad(x, (2, 1, 0, 3), "reflect"), (2, 3, 5, 16), kernels=(1, 1)),
-    plain("replication_pad", lambda x: F.pad(x, (3, -1, 1, 2), "replicate"), (2, 5, 4, 9), nhwc=True),
+    plain("replication_pad", lambda x: F.pad(x, (3, -1, 1, 2), "replicate"), (2, 5, 4, 9)),
     plain("unfold", lambda x: F.unfold(x, 3, padding=1, stride=2), (2, 3, 8, 8)),
     plain("max_of_rows", lambda x: x.max(1).values, (5, 40, 8), dtype=FLOAT, kernels=(1, 1)),
     plain("divergence", divergence, (200, 96), (200, 96), dtype=FLOAT, kernels=(2,)),

@@ -111,13 +111,24 @@ def overwrite_all(x, y):
     return x.copy_(y.sin()[:, None]).view(len(x), -1)
 
 
+def double_all(x, y):
+    return x.mul_(2).view(len(x), -1)[1:], y + 1
+
+
+def update_and_split(x, y):
+    x[:, 0] += y.sin()
+    return x.split(len(x) - 2)[1]
+
+
 def read_a_window_of_an_updated_copy(x, y):
     z = torch.slice_scatter((x * 2)[1:], y.sin()[1:, None], 1, 0, 1)
     return z.as_strided((2, 2), (1, 3), x.shape[1] + 1) * 2
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("fn", [update_a_column, overwrite_all, read_a_window_of_an_updated_copy])
+@pytest.mark.parametrize(
+    "fn", [update_a_column, overwrite_all, double_all, update_and_split, read_a_window_of_an_updated_copy]
+)
 def test_views_that_count_from_the_start_of_a_storage(fn, dynamic):
     compiled = Compiled(fn, "evaluator", dynamic)
     for offset in (0, 3):
