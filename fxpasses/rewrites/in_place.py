@@ -70,10 +70,12 @@ def _pays(update: Node, fusible: Predicate) -> bool:
 def _can_overwrite(update: Node, copy: Node | None = None) -> bool:
     base = update.all_input_nodes[0]
     old, new = value(base), value(update)
+    # After the copy, a reader of the input sees the new value either way.
+    later = [r for r in readers(base) if r > update and not (copy and base is copy.args[0] and r >= copy)]
     return (
         same_layout(old, new)
         and (update.target in IN_PLACE or signature(old.storage_offset()) == signature(new.storage_offset()))
-        and all(reader <= update or (copy is not None and reader >= copy) for reader in readers(base))
+        and not later
     )
 
 

@@ -78,6 +78,13 @@ def returns_the_new_value(cache, new, at):
     return updated
 
 
+def returns_a_value_between_updates(cache, new, at):
+    cache[:, at] = new
+    between = cache.clone()
+    cache.index_add_(1, at, new)
+    return between
+
+
 def reads_itself(cache, new, at):
     cache.copy_(cache.slice_scatter(cache[:, 1:3], 1, 2, 4))
     return new + 1
@@ -98,6 +105,7 @@ def updates_a_copy_of_the_updated(cache, new, at):
     [
         keeps_the_old_cache,
         returns_the_new_value,
+        returns_a_value_between_updates,
         reads_itself,
         reuses_a_temporary,
         updates_a_copy_of_the_updated,
@@ -135,3 +143,17 @@ def test_an_optimisers_step_fuses(place, kind):
     place.assert_fused("inference")
     if program := place.graphs[-1].program:
         assert not program.schedule.calls and len(program.schedule.kernels) <= 2
+
+
+def test_a_value_between_updates_that_backward_needs(place):
+    def fn(cache, w, at):
+        cache.index_fill_(0, at, 2)
+        product = cache.clone() @ w
+        cache.index_fill_(0, at, 3)
+        return product
+
+    caches, w = [place.randn(6, 8).fill_(1) for _ in range(2)], place.randn(8, 4, grad=True)
+    at = torch.tensor([1], device=place.device)
+    results = [run(cache, w, at).square().sum() for run, cache in zip((place.compile(fn), fn), caches, strict=True)]
+    torch.testing.assert_close(*(torch.autograd.grad(result, w) for result in results))
+    torch.testing.assert_close(*caches)
