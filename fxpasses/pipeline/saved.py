@@ -60,8 +60,10 @@ class Costs:
             return None
         if node in self.overwritten or isinstance(result, torch.SymFloat):
             return LAST_RESORT
-        # A new tensor is written as well as read. It also takes memory and perhaps a kernel, so it loses a tie.
-        return 1 + (_size(node) if self._is_stored(node) else _size(node) * 17 // 8)
+        if self._is_stored(node):
+            return 1 + _size(node)
+        # A mask loses a tie with the tensor that it tests, since beside pooling it would need a kernel of its own.
+        return 1 + 2 * _size(node) + (_size(node) // 8 if getattr(result, "dtype", None) == torch.bool else 0)
 
     def to_recompute(self, node: Node) -> int | None:
         if node.op == "placeholder":

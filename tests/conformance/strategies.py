@@ -207,7 +207,7 @@ class Writer:
         if (self.grad or 0 in x.tensor.stride()) and not (x := self.line(f"{x}.clone()", x.exact)):
             return
         part = self.line(f"{x}[{':, ' * self.dim(x)}{self.pick(['0', '::2', '-2:'])}]", x.exact, rounds=False)
-        target = self.pick([x, part])
+        target = self.pick([x, part or x])
         formulas = ["{}.add_({})", "{}.copy_({})", "{}.mul_(0.5)", "{}.zero_()"]
         formula = self.pick(formulas + ["{}.index_fill_(0, {})"] * (target.tensor.ndim > 0))
         other = self.partner(target)

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensorMode
 
 from fxpasses.cuda.planner import choose_plan
 from fxpasses.rewrites import in_place
@@ -42,6 +44,9 @@ def check(program, target, counts):
         calls.append(program.resized())
         counts["run again with other sizes"] += 1
     faults = _faults(calls, run, target)
+    if faults and all("has strides" in fault for fault in faults) and _is_mistraced(program, DEVICES[target]):
+        counts["with traced strides that are not eager's"] += 1
+        faults = []
     schedules = [graph.program.schedule for graph in graphs if graph.program]
     counts["kernels"] += sum(len(schedule.kernels) for schedule in schedules)
     left = {f"left: {call.node.target}, as {call.reason}" for schedule in schedules for call in schedule.calls}
@@ -52,6 +57,14 @@ def check(program, target, counts):
 
 def _faults(calls, run, target):
     return [f"call {n}, {fault}" for n, program in enumerate(calls) for fault in program.faults(run, DEVICES[target])]
+
+
+def _is_mistraced(program, device):
+    """Fake tensors may give a dimension of size 1 another stride, from which a later operator takes its layout."""
+    real = [x.make(device) for x in program.inputs]
+    with FakeTensorMode() as mode, enable_python_dispatcher():
+        traced = program.function()(*map(mode.from_tensor, real))
+    return [*map(judge.layout, traced)] != [*map(judge.layout, program.function()(*real))]
 
 
 def _runs_in_eager(program):
