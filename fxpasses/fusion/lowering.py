@@ -158,7 +158,9 @@ class Site:
         return self.node.args[1] if self.node.target is operator.getitem else 0
 
     def read(self, node: Node, index: Any) -> Value:
-        index = tuple([ZERO if n.constant == 1 else i for i, n in zip(index, shape_of(node), strict=True)])
+        # A size broadcasts if it is 1, and a formula such as `n - (n + 1) // 2` may be.
+        pairs = zip(index, shape_of(node), strict=True)
+        index = tuple([i if n.hint != 1 else ZERO if n.constant else i % n for i, n in pairs])
         return self.lowering.read(node, index, self.mask)
 
     def operand(self, arg: Node | Number, dtype: torch.dtype | None = None) -> Value:

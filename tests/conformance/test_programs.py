@@ -6,6 +6,7 @@ import traceback
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
@@ -63,7 +64,7 @@ def _is_mistraced(program, device):
     """Fake tensors may give a dimension of size 1 another stride, from which a later operator takes its layout."""
     real = [x.make(device) for x in program.inputs]
     with FakeTensorMode() as mode, enable_python_dispatcher():
-        traced = program.function()(*map(mode.from_tensor, real))
+        traced = torch.func.functionalize(program.function())(*map(mode.from_tensor, real))
     return [*map(judge.layout, traced)] != [*map(judge.layout, program.function()(*real))]
 
 

@@ -47,3 +47,15 @@ def test_a_difference_of_sizes_that_starts_at_zero(target):
     compiled = Compiled(fn, target, dynamic=True)
     for n in (9, 12, 6):
         assert_like_eager(compiled, torch.randn(1, 7, requires_grad=True), torch.randn(n))
+
+
+@pytest.mark.parametrize("target", ["evaluator", "emulator"])
+def test_a_size_formula_that_is_one_broadcasts(target):
+    def fn(x, y, at):
+        last = x.chunk(2)[-1]
+        return last * y, last.expand(5, -1) + 1, x[at.chunk(2)[-1], at]
+
+    compiled = Compiled(fn, target, dynamic=True)
+    for columns in (16, 9):
+        compiled.check([torch.randn(3, columns), torch.randn(4, columns), torch.tensor([2, 0, 1])])
+    compiled.assert_all_fused()
