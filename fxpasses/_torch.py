@@ -169,14 +169,16 @@ def aot_metadata() -> Any:
     return context and context.fw_metadata
 
 
-def aliased_inputs() -> dict[int, int]:
-    """For each output of the forward graph being compiled that is an input or a view of one, which input."""
+def returned_inputs() -> tuple[dict[int, int], dict[int, int]]:
+    """Maps outputs of the forward graph being compiled to inputs: those that are new values, and those that alias."""
     if (meta := aot_metadata()) is None or meta.tokens or meta.is_rng_op_functionalized:
-        return {}
+        return {}, {}
     if any(type(m).__name__ != "PlainTensorMeta" for m in (*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta)):
-        return {}  # a subclass takes several places
+        return {}, {}  # a subclass takes several places
     outputs = enumerate(meta.output_info, meta.num_mutated_inp_runtime_indices)
-    return {place: out.base_idx for place, out in outputs if out.output_type.name in ("is_input", "alias_of_input")}
+    aliased = {place: out.base_idx for place, out in outputs if out.output_type.name in ("is_input", "alias_of_input")}
+    updated = enumerate(meta.mutated_inp_runtime_indices)
+    return {place: i for place, i in updated if not meta.input_info[i].mutates_metadata}, aliased
 
 
 class PlainCall(NamedTuple):

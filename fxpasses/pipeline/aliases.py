@@ -8,23 +8,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from fxpasses._torch import aliased_inputs
+from fxpasses._torch import returned_inputs
 from fxpasses.passes.builder import Builder
-from fxpasses.passes.values import signature
-from fxpasses.rewrites.nodes import is_view, value
+from fxpasses.rewrites.nodes import aten, is_view
 
 
 def view_inputs_themselves(gm: GraphModule) -> None:
     output, inputs, build = gm.graph.output_node(), gm.graph.find_nodes(op="placeholder"), Builder(gm.graph)
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
-    for place, index in aliased_inputs().items():
-        chain: list[Node] = [results[place]]
-        while is_view(chain[-1]):
+    copies = gm.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    updated, aliased = returned_inputs()
+    new_values = {copy.args[0]: copy.args[1] for copy in copies} | {inputs[i]: results[p] for p, i in updated.items()}
+    for place, index in aliased.items():
+        view, chain = inputs[index], [results[place]]
+        while chain[-1] is not new_values.get(view) and is_view(chain[-1]):
             chain.append(chain[-1].all_input_nodes[0])
-        base, view = chain.pop(), inputs[index]
-        if base is not view and signature(value(base)) == signature(value(view)):
+        if chain.pop() is new_values.get(view):
             for step in reversed(chain):
                 build.before(output, provenance=step)
                 view = build(step.target, view, *step.args[1:], **step.kwargs)

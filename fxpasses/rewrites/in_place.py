@@ -8,8 +8,8 @@ from torch.fx import GraphModule, Node, map_arg
 
 from fxpasses.passes.aliasing import UNSEEN_WRITE
 from fxpasses.passes.builder import Builder
-from fxpasses.passes.values import same_layout, signature
-from fxpasses.rewrites.nodes import Predicate, aten, is_view, numel, on_device, readers, value
+from fxpasses.passes.values import dim_order, same_layout, signature
+from fxpasses.rewrites.nodes import Predicate, aten, is_dense, is_view, numel, on_device, readers, value
 
 MIN_ELEMENTS = 1 << 18  # of an input; one fused kernel rewrites a smaller one faster than two launches
 MAX_SHARE = 4  # a slice is written in place if the input is so many times larger
@@ -43,13 +43,25 @@ def update_in_place(gm: GraphModule, device_type: str, fusible: Predicate) -> No
 def _updates_before(copy: Node) -> list[Node]:
     """The updates that lead from an input to the value that is copied back into it, in order."""
     target, node = copy.args[:2]
-    if copy.users or not isinstance(node, Node) or any(reader.op == "output" for reader in readers(node)):
+    if copy.users or not isinstance(node, Node) or any(reader.op == "output" for reader in readers(_viewed(node))):
         return []
     updates = []
-    while node.target in IN_PLACE or node.target in VIEWS:
-        updates.append(node)
+    while node.target in IN_PLACE or node.target in VIEWS or _is_reshape(node):
+        updates += [node] * (not is_view(node))
         node = node.all_input_nodes[0]
     return updates[::-1] if node is target and node.op == "placeholder" else []
+
+
+def _is_reshape(node: Node) -> bool:
+    """Between contiguous tensors, so that it moves no element."""
+    tensors = map(value, (node, node.all_input_nodes[0])) if node.target is aten.view.default else None
+    return tensors is not None and all(is_dense(x) and dim_order(x) == sorted(dim_order(x)) for x in tensors)
+
+
+def _viewed(node: Node) -> Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _nesting(update: Any) -> list[Any]:
@@ -68,10 +80,9 @@ def _pays(update: Node, fusible: Predicate) -> bool:
 
 
 def _can_overwrite(update: Node, copy: Node | None = None) -> bool:
-    base = update.all_input_nodes[0]
-    old, new = value(base), value(update)
+    old, new, owner = value(update.args[0]), value(update), _viewed(update.all_input_nodes[0])
     # After the copy, a reader of the input sees the new value either way.
-    later = [r for r in readers(base) if r > update and not (copy and base is copy.args[0] and r >= copy)]
+    later = [r for r in readers(owner) if r > update and not (copy and owner is copy.args[0] and r >= copy)]
     return (
         same_layout(old, new)
         and (update.target in IN_PLACE or signature(old.storage_offset()) == signature(new.storage_offset()))
@@ -85,10 +96,7 @@ def _overwrite(build: Builder, update: Any) -> None:
     build.before(update)
 
     def apart(operand: Node) -> Node:
-        viewed = operand
-        while is_view(viewed):
-            viewed = viewed.all_input_nodes[0]
-        return build(aten.clone.default, operand) if viewed is base else operand
+        return build(aten.clone.default, operand) if _viewed(operand) is _viewed(base) else operand
 
     op, args, kwargs = IN_PLACE.get(nesting[-1].target), nesting[-1].args[1:], nesting[-1].kwargs
     if op is None:
@@ -98,7 +106,7 @@ def _overwrite(build: Builder, update: Any) -> None:
     args, kwargs = map_arg((args, kwargs), apart)
     if update.target in IN_PLACE:
         update.target, update.args, update.kwargs = op, (base, *args), kwargs
-        update.meta[UNSEEN_WRITE] = len(base.users) == 1
+        update.meta[UNSEEN_WRITE] = len(base.users) == 1 and not is_view(base)
         return
     for step in (step for step in nesting if step.target in VIEWS):
         destination = build(VIEWS[step.target], destination, *step.args[2:], **step.kwargs)

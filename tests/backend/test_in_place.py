@@ -42,6 +42,13 @@ def in_one_layer(cache, new, at):
     return cache[1].sum(0)
 
 
+def by_slot(cache, new, at):
+    before = cache.sum(0)
+    cache.view(-1, 8)[at] = new[0]
+    cache.view(4, -1)[1] = 0.5
+    return before + cache
+
+
 def twice_between_reads(cache, new, at):
     before = cache * 2
     cache[0, 2:4] += new[1]
@@ -56,7 +63,7 @@ def returns_the_cache(cache, new, at):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("fn", [by_index, by_slice, in_one_layer, twice_between_reads, returns_the_cache])
+@pytest.mark.parametrize("fn", [by_index, by_slice, in_one_layer, by_slot, twice_between_reads, returns_the_cache])
 def test_a_cache_is_written_in_place(place, fn, dynamic):
     calls = run_both(place, fn, dynamic=dynamic)
     place.assert_fused("inference")

@@ -115,6 +115,12 @@ def double_all(x, y):
     return x.mul_(2).view(len(x), -1)[1:], y + 1
 
 
+def fill_through_a_reshape(x, y):
+    pairs = x.unflatten(1, (-1, 2))
+    pairs.index_fill_(0, y.argmax()[None], 2)
+    return pairs[:, 0]
+
+
 def update_and_split(x, y):
     x[:, 0] += y.sin()
     return x.split(len(x) - 2)[1]
@@ -127,7 +133,15 @@ def read_a_window_of_an_updated_copy(x, y):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
-    "fn", [update_a_column, overwrite_all, double_all, update_and_split, read_a_window_of_an_updated_copy]
+    "fn",
+    [
+        update_a_column,
+        overwrite_all,
+        double_all,
+        fill_through_a_reshape,
+        update_and_split,
+        read_a_window_of_an_updated_copy,
+    ],
 )
 def test_views_that_count_from_the_start_of_a_storage(fn, dynamic):
     compiled = Compiled(fn, "evaluator", dynamic)
