@@ -20,12 +20,16 @@ from fxpasses.fusion.unrolling import unrolled
 
 def build_region(group: Group, stored: Container[Node], lowering: Lowering) -> Region:
     assert group.structure is not None
-    stores = []
+    every = {}
     for member in group.members:
         value = lowering.local[member.node] = lowering.compute(member.node, member.index)
-        if member.node in stored:
-            stores.append(Store(member.result, value, member.span - member.reduced, member.in_place))
-    region = Region(group.axes, *group.structure, tuple(stores), (), tuple(lowering.visited))
+        every[member.node] = Store(member.result, value, member.span - member.reduced, member.in_place)
+    stores = tuple(store for node, store in every.items() if node in stored)
+    region = Region(group.axes, *group.structure, stores, (), tuple(lowering.visited))
+    if region.reduced and all(value.attr.axes != region.reduced for value in region.reductions):
+        # Its readers were masked out. The loops are laid out around it, so it stays.
+        unread = next(m.node for m in group.reductions if (m.span, m.reduced) == (group.span, region.reduced))
+        region = replace(region, stores=(*stores, every[unread]))
     if not region.reduced:  # a member that is not stored has no say in the order of the loops
         region = replace(region, axes=memory_order(region.axes, lead_access(region.accesses)))
     roundings = list(filter(_is_rounding, region.values))

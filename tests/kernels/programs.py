@@ -190,5 +190,6 @@ PROGRAMS = [
     gather("scatter_number", lambda x, ids: x.scatter(0, ids, 0.5), (30, 8), (2, 8), 30),
     gather("index", lambda x, ids: x[ids - 3, :, ids] + 1, (6, 7, 8), (5,), 6),
     plain("zeroed", lambda x: (-x.t()).zero_() + 1, (8, 6)),
+    plain("overwritten_softmax", lambda x: x.log_softmax(0)[0].zero_() * 2 + x[1], (40,), dtype=FLOAT),
     plain("zero_dim", lambda a, b: a * b + 1, (), ()),
 ]
