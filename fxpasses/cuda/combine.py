@@ -105,7 +105,7 @@ class Results:
             self.lines.append(f"if (has_slot && member == 0) {share.format('part')} = {state};")
             sends.append(f"send_to_cluster<{plan.parts}, {words}, {plan.threads}>({shares}, part);")
             gathers[value] = _gather(self.threads, plan.parts, share.format("i"))
-        if not any(value.op == "reduce" for value in self.scope.known):
+        if not any(value.op == "reduce" and value.attr.axes == self.tile.region.reduced for value in self.scope.known):
             self.lines.append("cluster_wait();  // for every block to have started")
         self.lines += ["__syncthreads();", *sends, "cluster_arrive(), cluster_wait();"]
         return self._bind(gathers)

@@ -45,7 +45,7 @@ def in_one_layer(cache, new, at):
 def by_slot(cache, new, at):
     before = cache.sum(0)
     cache.view(-1, 8)[at] = new[0]
-    cache.view(4, -1)[1] = 0.5
+    cache.view(4, -1)[1] = new[0, 0, 0]
     return before + cache
 
 

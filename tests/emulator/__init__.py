@@ -1,4 +1,4 @@
-"""A target that compiles the generated CUDA with g++ and runs it on CPU tensors, with bounds and alignment checks."""
+"""A target that compiles the generated CUDA with g++ and runs it on CPU tensors, checking bounds and races."""
 
 import ctypes
 import hashlib
@@ -18,6 +18,7 @@ from fxpasses.cuda.source import HEADERS, header
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-fPIC", "-w", "-fno-strict-aliasing", "-fwrapv"]
 FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # a GPU faults where x86 does not
+RACES = ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
 
 # So small that modest tensors need clusters, cooperative grids and second reads.
 TINY_HOPPER = Limits(90, processors=4, threads=1024, shared=64 << 10, l2=64 << 10, bandwidth=1e5)
@@ -30,7 +31,7 @@ def build(text, suffix, *flags):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as private:
             Path(private, "source.cpp").write_text(text)
-            command = ["g++", *FLAGS, *flags, "source.cpp", "-o", "built"]
+            command = ["g++", *FLAGS, *flags, "source.cpp", "-o", "built", *["-lm", "-lgcc"] * (suffix == ".so")]
             result = subprocess.run(command, cwd=private, capture_output=True, text=True)
             assert result.returncode == 0, result.stderr[:4000] + text[-8000:]
             Path(private, "built").replace(path)
@@ -47,14 +48,14 @@ def scheduler():
 @cache
 def precompiled_headers():
     text = "\n".join([(HERE / "runtime.h").read_text(), *map(header, HEADERS[1:])])
-    return build(text, ".gch", "-x", "c++-header").removesuffix(".gch")
+    return build(text, ".gch", *RACES, "-x", "c++-header").removesuffix(".gch")
 
 
 @cache
 def entry_point(name, code):
     scheduler()
     text = f'{code}\nextern "C" void entry(const void* a) {{ {name}(*(const Arguments*)a); }}'
-    return ctypes.CDLL(build(text, ".so", "-shared", "-include", precompiled_headers())).entry
+    return ctypes.CDLL(build(text, ".so", *RACES, "-shared", "-nodefaultlibs", "-include", precompiled_headers())).entry
 
 
 class Emulator:

@@ -19,13 +19,16 @@ struct Fiber {
   std::vector<Copy> copies;
   void* jump[5];
   ucontext_t start;
-  bool started, done;
-  unsigned waits_for[4];
+  bool started, done, arrived[4];
+  unsigned waits_for[4], epoch;  // barriers passed
 };
+struct Touch { unsigned fiber, epoch; };
+struct History { Touch write, read, other_read; };
 
 std::vector<Fiber> fibers;
 std::vector<Barrier> barriers[4];
 std::vector<unsigned char*> shared_ends;  // each is followed by pages that fault
+std::vector<History> histories;  // for each byte of shared memory
 unsigned sizes[4], current, progress, shared_size;
 void* home[5];
 void (*body)(const void*);
@@ -57,9 +60,33 @@ void add_shared_memory() {
   shared_ends.push_back(pages + SHARED);
 }
 
+// Two threads of a block race if they touch a byte between the same two barriers, and one writes.
+void touch(const void* at, size_t bytes, bool writes) {
+  const unsigned block = current / sizes[1];
+  const size_t first = (const unsigned char*)at - (shared_ends[block] - shared_size);
+  const Touch now = {current, fibers[current].epoch};
+  auto races = [&](Touch before) { return before.epoch == now.epoch && before.fiber != now.fiber; };
+  for (size_t i = first; i < shared_size && i < first + bytes; ++i) {
+    History& history = histories[block * shared_size + i];
+    if (races(history.write) || (writes && (races(history.read) || races(history.other_read))))
+      failure = failure ? failure : "race in shared memory";
+    if (!writes && history.read.fiber != current) history.other_read = history.read;
+    (writes ? history.write : history.read) = now;
+  }
+}
+
 }  // namespace
 
 extern "C" {
+
+// The kernels are compiled with -fsanitize=thread, and linked to these in place of its library.
+#define HOOKS(bytes)                                             \
+  void __tsan_read##bytes(void* at) { touch(at, bytes, false); } \
+  void __tsan_write##bytes(void* at) { touch(at, bytes, true); }
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+void __tsan_read_range(void* at, size_t bytes) { touch(at, bytes, false); }
+void __tsan_write_range(void* at, size_t bytes) { touch(at, bytes, true); }
+void __tsan_init() {}
 
 void emulator_fail(const char* why) { failure = failure ? failure : why; }
 
@@ -67,11 +94,14 @@ void emulator_sync(int level, bool arrive, bool wait) {
   if (!sizes[level]) return emulator_fail("a grid barrier needs a cooperative launch");
   Barrier& barrier = barriers[level][current / sizes[level]];
   unsigned& mine = fibers[current].waits_for[level];
+  if (fibers[current].arrived[level] == arrive) emulator_fail("arrivals at a barrier and waits for it must take turns");
+  fibers[current].arrived[level] = !wait;
   if (arrive) {
     mine = barrier.generation + 1, ++progress;
     if (++barrier.arrived == sizes[level]) barrier.arrived = 0, ++barrier.generation;
   }
   while (wait && barrier.generation < mine) yield();
+  fibers[current].epoch += wait && level > 0;
 }
 
 unsigned emulator_shuffle(unsigned word, unsigned lane) {
@@ -122,7 +152,11 @@ const char* emulator_launch(void (*kernel)(const void*), const void* packed, uns
   on_fault.sa_handler = [](int) { emulator_fail("access past the end of shared memory, or a wild one"), jump_to(home); };
   sigaction(SIGSEGV, &on_fault, &previous);
   for (unsigned first = 0; first < blocks && !failure; first += together) {
-    for (Fiber& fiber : fibers) fiber.started = fiber.done = false, fiber.copies.clear();
+    for (Fiber& fiber : fibers) {
+      fiber.started = fiber.done = false, fiber.epoch = 1, fiber.copies.clear();
+      memset(fiber.arrived, 0, sizeof(fiber.arrived));
+    }
+    histories.assign(together * shared_size, {});
     for (auto& level : barriers) level.assign(fibers.size() / 32, {});
     for (unsigned i = 0; i < together; ++i) memset(shared_ends[i] - shared_size, 0xff, shared_size);  // NaN, until written
     for (bool running = true; running && !failure;) {

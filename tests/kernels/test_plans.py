@@ -69,3 +69,10 @@ def test_cards_without_clusters(program):
     Compiled(program.fn, emulator).check(program.inputs())
     assert len(emulator.launched) == 2
     assert all(plan.team is not Team.CLUSTER for kernel in emulator.launched for plan in kernel.plans)
+
+
+def test_the_emulator_finds_a_missing_barrier(monkeypatch):
+    block = source.block
+    monkeypatch.setattr(source, "block", lambda head, lines: block(head, (x for x in lines if "__sync" not in x)))
+    with pytest.raises(RuntimeError, match="race in shared memory"):
+        Compiled(lambda x: x.sum(), "emulator")(torch.randn(4096))
