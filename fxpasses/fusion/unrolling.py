@@ -40,7 +40,8 @@ def _cut(region: Region) -> tuple[Axis, int] | None:
         for condition in conditions:
             if (start := (Poly.of(axis) - condition).constant) is not None:
                 piece = math.gcd(piece, start)
-        if 1 < extent <= MAX_PIECES and any(fastest_axis(x) is axis and x.bytes >= elements for x in region.loads):
+        interleaved = (x for x in region.loads if fastest_axis(x) is axis and x.bytes >= elements)
+        if 1 < extent <= MAX_PIECES and any(x.address.stride(region.axes[-1]) == extent for x in interleaved):
             piece = 1
         if 0 < piece < extent <= MAX_PIECES * piece and piece * extent_of(region.axes[place + 1 :]).hint >= MIN_RUN:
             return axis, extent // piece

@@ -182,3 +182,10 @@ def test_a_large_reduction_over_crossed_layouts_fills_the_card(channels, limits)
     graph = make_fx(lambda x, y: (x.float() * y.mT).sum((0, 2)), tracing_mode="fake")(x, y)
     (kernel,) = partition(graph, "meta").kernels
     assert source.generate(kernel, source.example_facts(kernel), limits).blocks.hint >= limits.processors // 3
+
+
+def test_a_transpose_of_channels_in_pairs_is_staged():
+    x, scale = torch.empty(40, 1003, 32, 2, device="meta"), torch.empty(40, 32, 1, 1, device="meta")
+    graph = make_fx(lambda x, scale: x.permute(0, 2, 3, 1).contiguous() * scale, tracing_mode="fake")(x, scale)
+    (kernel,) = partition(graph, "meta").kernels
+    assert source.generate(kernel, source.example_facts(kernel), H100).shared_bytes > 0
