@@ -69,12 +69,8 @@ def _suits_both_directions(demand: Demand, block: Plan) -> bool:
     fast, slow = (block.width, block.height) if demand.across else (block.height, block.width)
     extent = demand.rows if demand.across else demand.columns
     small = demand.columns * demand.rows <= SMALL_ELEMENTS
-    return (
-        small
-        or extent < 16
-        or bool(demand.crosswise)
-        or (4 <= fast <= max(8, 512 // extent) and slow >= min(32, extent))
-    )
+    most = max(8, 512 // extent)  # a block of few columns still needs its threads
+    return small or extent < 16 or bool(demand.crosswise) or (4 <= fast <= most and slow >= min(32, extent))
 
 
 def _vectors(demand: Demand) -> list[int]:

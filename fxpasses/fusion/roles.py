@@ -236,7 +236,7 @@ class Roles:
             too_large = too_deep or tree.operators > MAX_OPERATORS or len(tree.leaves) > MAX_LEAVES
             elements = size_hint(val(node).numel())
             repeated = tree.dear and node in broadcast and elements >= MIN_TABLE and reach[node] >= MIN_TABLE_READS
-            if too_large or repeated or (readers[node] > 1.01 and not _worth_recomputing(node, tree, reach[node])):
+            if too_large or repeated or (readers[node] > 1 + 1e-6 and not _worth_recomputing(node, tree, reach[node])):
                 self.roots.add(node)
 
 

@@ -42,7 +42,7 @@ aten = torch.ops.aten
 
 MAX_RECORDINGS = 8  # each holds the memory of a whole run
 MAX_KEYS = 256
-SMALL_BYTES = 1 << 20
+SMALL_BYTES = 1 << 20  # up to which allocating a gradient costs more than copying it once more
 CAPTURE_LOCK = threading.Lock()  # torch allows one capture at a time
 DROPOUT_ARGUMENT = {
     aten._scaled_dot_product_efficient_attention.default: 5,
@@ -234,12 +234,9 @@ class Replayer:
             if not isinstance(value, Tensor):
                 self.scalars.append(index)
                 continue
-            broadcast = any(
-                size_hint(n) > 1 and not size_hint(s) for n, s in zip(value.shape, value.stride(), strict=True)
-            )
-            (self.fixed if index in resident or aliasing.memory(node).writes or broadcast else self.moving).append(
-                index
-            )
+            broadcast = any(size_hint(value.size(d)) > 1 and not size_hint(value.stride(d)) for d in range(value.dim()))
+            in_place = index in resident or aliasing.memory(node).writes or broadcast
+            (self.fixed if in_place else self.moving).append(index)
             if free_symbols(value):
                 self.resizing.append(index)
         self.recordings: dict[Hashable, list[Recording]] = {}

@@ -54,8 +54,9 @@ def _updates_before(copy: Node) -> list[Node]:
 
 def _is_reshape(node: Node) -> bool:
     """Between contiguous tensors, so that it moves no element."""
-    tensors = map(value, (node, node.all_input_nodes[0])) if node.target is aten.view.default else None
-    return tensors is not None and all(is_dense(x) and dim_order(x) == sorted(dim_order(x)) for x in tensors)
+    if node.target is not aten.view.default:
+        return False
+    return all(is_dense(x) and dim_order(x) == [*range(x.dim())] for x in map(value, (node, node.args[0])))
 
 
 def _viewed(node: Node) -> Node:
