@@ -2,12 +2,14 @@
 
 import os
 
+import layers
 import measure
 import plot
 import pytest
 import rows
 import sweep
 import torch
+from torch.utils._pytree import tree_leaves
 
 
 def prepare(job):
@@ -53,3 +55,14 @@ def test_the_summary_gives_geometric_means_and_the_worst_row():
 def test_the_plot_shows_bandwidth_against_size():
     (axes,) = plot.plot(ROWS).axes
     assert axes.collections[1].get_offsets().tolist() == [[1, 3], [1, 0.75]]
+
+
+def test_every_layer_runs_and_reaches_the_inputs_that_get_gradients():
+    assert len({layer.name for layer in layers.LAYERS}) == len(layers.LAYERS)
+    for layer in layers.LAYERS:
+        with torch.device("meta"):
+            inputs = layer.make_inputs()
+            upstream = torch.empty_like(tree_leaves(layer.fn(*inputs))[0])
+            results = measure.Step(layer.fn, inputs, layer.differentiable, upstream)()
+        gradients = results[len(results) - layer.differentiable :]
+        assert [x.shape for x in gradients] == [x.shape for x in inputs[: layer.differentiable]]
