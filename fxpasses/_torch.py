@@ -169,11 +169,15 @@ def aot_metadata() -> Any:
     return context and context.fw_metadata
 
 
+def _has_subclasses(metas: Sequence[Any]) -> bool:
+    return any(type(meta).__name__ != "PlainTensorMeta" for meta in metas)
+
+
 def returned_inputs() -> tuple[dict[int, int], dict[int, int]]:
     """Maps outputs of the forward graph being compiled to inputs: those that are new values, and those that alias."""
     if (meta := aot_metadata()) is None or meta.tokens or meta.is_rng_op_functionalized:
         return {}, {}
-    if any(type(m).__name__ != "PlainTensorMeta" for m in (*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta)):
+    if _has_subclasses([*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta]):
         return {}, {}  # a subclass takes several places
     outputs = enumerate(meta.output_info, meta.num_mutated_inp_runtime_indices)
     aliased = {place: out.base_idx for place, out in outputs if out.output_type.name in ("is_input", "alias_of_input")}
@@ -198,7 +202,7 @@ def plain_call(inputs: Sequence[Any]) -> PlainCall | None:
         return None
     epilogue = meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.num_intermediate_bases
     effects = meta.tokens or meta.is_rng_op_functionalized or meta.grad_enabled_mutation is not None
-    subclasses = any(type(m).__name__ != "PlainTensorMeta" for m in meta.subclass_fw_graph_out_meta)
+    subclasses = _has_subclasses(meta.subclass_fw_graph_out_meta)
     if epilogue or effects or subclasses or meta.dynamic_outputs or len(meta.input_info) != len(inputs):
         return None
     written = {storage_key(inputs[i]) for i in meta.mutated_graph_handled_indices}

@@ -12,6 +12,7 @@ import measure
 import torch
 import torch.nn.functional as F
 import workloads
+from sweep import laid_out
 from torch import Tensor
 from workloads import BF16, FLOAT, HALF, Program, Shape, Workload, label, rand
 
@@ -36,7 +37,7 @@ def layer(family: str, gradients: int, *operands: Operand, dtype: torch.dtype = 
 
 
 def nhwc(*shape: int) -> Operand:
-    return lambda: rand(shape, HALF).movedim(1, -1).contiguous().movedim(-1, 1)
+    return lambda: laid_out(shape, HALF, channels_last=True)
 
 
 def floats(*shape: int) -> Operand:

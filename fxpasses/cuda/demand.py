@@ -41,9 +41,9 @@ class Demand:
     crosswise: int  # bytes of state for each row
     column_state: int  # bytes of shared memory for each column's nested reductions and results
     invariants: int  # values that a thread keeps for each of its columns
-    crossed: int = 0  # bytes of the full-size tensors that are contiguous along another axis, and not staged
-    widest_store: int = 0  # bytes of an element
-    column_bytes: int = 0  # that a pointwise region loads once for a column, not for each element
+    crossed: int  # bytes of the full-size tensors that are contiguous along another axis, and not staged
+    widest_store: int  # bytes of an element
+    column_bytes: int  # that a pointwise region loads once for a column, not for each element
 
     @cached_property
     def fetched(self) -> float:

@@ -64,6 +64,10 @@ def _parameters(target: Any) -> list[tuple[str, Any]]:
     return [(argument.name, argument.default_value) for argument in target._schema.arguments]
 
 
+def is_tensor(arg: Any) -> bool:
+    return isinstance(arg, Node) and isinstance(val(arg), torch.Tensor)
+
+
 def size_argument(arg: Node | int) -> Poly:
     return size(val(arg) if isinstance(arg, Node) else arg)
 

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fxpasses.fusion.index import Index, Poly
 from fxpasses.fusion.ir import Value, position_type, shape_of, val
-from fxpasses.fusion.lowering import Site, lowers
+from fxpasses.fusion.lowering import Site, is_tensor, lowers
 from fxpasses.fusion.rules.views import replaced
 
 aten = torch.ops.aten
@@ -76,8 +76,7 @@ def _scatter(adds: bool, site: Site, base: Node, dim: int, indices: Node, source
     for column in range(shape_of(indices)[dim].hint):
         at = replaced(site.index, dim, Poly.of(column))
         hit = b.apply("eq", b.index(_lookup(site, indices, at, extent), kind), b.index(site.index[dim], kind))
-        is_tensor = isinstance(source, Node) and isinstance(val(source), torch.Tensor)
-        new = site.read(source, at) if is_tensor else site.operand(source)
+        new = site.read(source, at) if is_tensor(source) else site.operand(source)
         value = b.apply("where", hit, b.apply("add", value, new) if adds else new, value)
     return value
 

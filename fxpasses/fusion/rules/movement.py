@@ -20,9 +20,8 @@ MAX_PIECES = 16  # every element tests every piece's mask
 
 def bounds(at: Poly, extent: Poly) -> Mask:
     """The conditions for `at` to lie in [0, extent), less those that always hold."""
-    high = at.upper_bound
-    always_below = high is not None and (extent - 1 - high).is_nonnegative
-    return (at,) if always_below else (at, extent - 1 - at)
+    room = extent - 1 - at
+    return (at,) if room.is_at_least_zero else (at, room)
 
 
 def read_inside(site: Site, x: Node, index: Index, dims: Sequence[int], outside: Value, also: Mask = ()) -> Value:
@@ -44,19 +43,25 @@ def _cat(site: Site, pieces: list[Node], dim: int) -> Value:
     return value
 
 
-@lowers(aten.constant_pad_nd.default)
-def _pad(site: Site, x: Node, pad: list[Any], fill: Any) -> Value:
+def _unpadded(site: Site, pad: list[Any]) -> tuple[list[Poly], range]:
+    """The site's index into the tensor that is padded, and the dimensions along which it may lie outside."""
     index, dims = list(site.index), range(-1, -len(pad) // 2 - 1, -1)
     for d, before in zip(dims, pad[::2], strict=True):
         index[d] -= signed_argument(before)
+    return index, dims
+
+
+@lowers(aten.constant_pad_nd.default)
+def _pad(site: Site, x: Node, pad: list[Any], fill: Any) -> Value:
+    index, dims = _unpadded(site, pad)
     return read_inside(site, x, tuple(index), dims, site.operand(fill))
 
 
 def _pad_with_own(mirrors: bool, site: Site, x: Node, pad: list[Any]) -> Value:
-    b, index = site.build, list(site.index)
-    for d, before in zip(range(-1, -len(pad) // 2 - 1, -1), pad[::2], strict=True):
+    b, (index, dims) = site.build, _unpadded(site, pad)
+    for d in dims:
         extent = shape_of(x)[d]
-        at, last = (b.index(n, position_type(extent)) for n in (index[d] - signed_argument(before), extent - 1))
+        at, last = (b.index(n, position_type(extent)) for n in (index[d], extent - 1))
         if mirrors:
             at = b.apply("sub", last, b.apply("abs", b.apply("sub", last, b.apply("abs", at))))
         index[d] = Poly.of(Indirect(b.apply("maximum", b.apply("minimum", at, last), 0), extent))

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fxpasses.fusion.builder import Builder, is_narrow
 from fxpasses.fusion.ir import Value, val
-from fxpasses.fusion.lowering import Site, call_of, lowers
+from fxpasses.fusion.lowering import Site, call_of, is_tensor, lowers
 from fxpasses.fusion.operators import ATEN_OPERATORS, OPERATORS
 from fxpasses.passes.rounding import removable_rounding
 
@@ -26,16 +26,12 @@ def _overloads(*names: str) -> list[Any]:
     ]
 
 
-def _is_tensor(arg: Any) -> bool:
-    return isinstance(arg, Node) and isinstance(val(arg), torch.Tensor)
-
-
 def _operands(site: Site, args: Any, packed: bool = False) -> list[Value]:
     """The operands in the type that eager computes in. A half operator that has no packed form computes in float."""
     dtype = site.dtype
 
     def keeps_precision(arg: Any) -> bool:
-        if _is_tensor(arg):
+        if is_tensor(arg):
             return val(arg).device == val(site.node).device
         return not isinstance(arg, Node) and (arg == 0 or torch.finfo(dtype).tiny <= abs(arg) <= torch.finfo(dtype).max)
 
@@ -43,7 +39,7 @@ def _operands(site: Site, args: Any, packed: bool = False) -> list[Value]:
         return [site.operand(arg) for arg in args]
     return [
         site.build.cast(site.operand(arg), torch.float32)
-        if _is_tensor(arg) and keeps_precision(arg)
+        if is_tensor(arg) and keeps_precision(arg)
         else site.operand(arg, torch.float32)
         for arg in args
     ]
