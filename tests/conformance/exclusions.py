@@ -31,13 +31,12 @@ STRIDES = frozenset(_STRIDES.split())
 IN_FLOAT64 = frozenset({"nn.functional.hardsigmoid", "nn.Hardsigmoid", "nn.functional.hardswish", "nn.Hardswish"})
 
 # Several half operators in a row. Eager's error on a few elements is then no measure of the roundings between them.
-_CHAINS = """nn.functional.cosine_similarity nn.functional.normalize masked.normalize nn.functional.triplet_margin_loss
-    nn.functional.triplet_margin_with_distance_loss nn.MultiheadAttention nn.Transformer nn.TransformerEncoder
-    nn.TransformerEncoderLayer nn.TransformerDecoderLayer"""
+_CHAINS = """nn.functional.cosine_similarity masked.normalize nn.functional.triplet_margin_with_distance_loss
+    nn.TransformerDecoderLayer"""
 CHAINS = frozenset(_CHAINS.split())
 
 
 def eager_is_wrong_on_cuda(name, traits):
     """Average pooling's gradient in channels-last (pytorch/pytorch#188344), and an integer's remainder by zero."""
-    pools = "avg_pool" in name or "AvgPool" in name
+    pools = name in ("nn.functional.avg_pool1d", "nn.functional.avg_pool2d", "nn.AvgPool1d", "nn.AvgPool2d")
     return "non-contiguous" in traits if pools else name == "__rmod__" and "float" not in traits[0]
