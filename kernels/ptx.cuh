@@ -74,6 +74,14 @@ FXP_DEVICE void copy_async(uint4* shared, const uint4* global, bool evict_first)
 FXP_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> FXP_DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
+// From sm_90 on, a kernel may start before the one before it has finished, and must touch no memory until this.
+// Letting the next one start sooner still, with launch_dependents, packs its blocks onto too few processors.
+FXP_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 FXP_DEVICE void report_bad_index() { assert(false && "index out of range"); }
 
 // The driver gives each cooperative launch a barrier word of its own, so nothing needs zeroing and launches may overlap.

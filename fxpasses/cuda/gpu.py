@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import tempfile
-import threading
-from array import array
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -14,10 +12,11 @@ from typing import Any
 
 import cupy
 import torch
-from cupy_backends.cuda.api import driver, runtime
+from cupy_backends.cuda.api import driver
 
 from fxpasses._torch import cuda_runtime, raw_allocator
 from fxpasses.cuda import nvrtc
+from fxpasses.cuda.driver import COOPERATIVE, PROGRAMMATIC_STREAM_SERIALIZATION, Buffers, launcher
 from fxpasses.cuda.launcher import Start
 from fxpasses.cuda.limits import limits_of
 from fxpasses.cuda.reproducer import compile_failure
@@ -26,17 +25,6 @@ from fxpasses.errors import FxPassesError
 from fxpasses.fusion.schedule import Kernel
 
 NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14  # CUfunction_attribute
-MAX_PARAMETER_BYTES = 4096
-
-
-class _ArgumentBuffer(threading.local):
-    """Where a thread lays out a kernel's one parameter, a struct, for the driver to copy."""
-
-    def __init__(self, index: int) -> None:
-        runtime.setDevice(index)  # a thread that has launched nothing yet has no current context
-        self._struct = array("b", bytes(MAX_PARAMETER_BYTES))
-        self._pointers = array("q", self._struct.buffer_info())
-        self.places = memoryview(self._struct).cast("B"), self._pointers.buffer_info()[0]
 
 
 class Gpu:
@@ -51,7 +39,7 @@ class Gpu:
             )
         self.kernels: dict[str, Any] = {}
         with torch.cuda.device(index):
-            self._buffer = _ArgumentBuffer(index)
+            self._buffers = Buffers(index)
 
     def load(self, sources: Iterable[tuple[Source, Kernel]]) -> list[tuple[Source, Start]]:
         """Each source compiles while the next is being written."""
@@ -77,31 +65,25 @@ class Gpu:
 
     def starter(self, source: Source) -> Start:
         """Calling the RawKernel would convert each argument, and shrink a cooperative grid that is too large."""
-        function, shared, scratch_bytes = (
-            self.kernels[source.code].kernel.ptr,
-            source.shared_bytes,
-            source.scratch_bytes,
-        )
-        buffer, current_stream, index, threads = self._buffer, self._current_stream, self.index, source.threads
-        launch, launch_together = driver.launchKernel, driver.launchCooperativeKernel
+        attributes = (COOPERATIVE,) * source.cooperative
+        attributes += (PROGRAMMATIC_STREAM_SERIALIZATION,) * (self.limits.architecture >= 90)
+        function = self.kernels[source.code].kernel.ptr
+        launch = launcher(function, source.threads, source.shared_bytes, attributes, self._buffers)
+        current_stream, index, scratch_bytes = self._current_stream, self.index, source.scratch_bytes
         reserve, release = raw_allocator()
 
         def start(blocks: int, parameters: bytes) -> None:
-            struct, pointers = buffer.places
-            struct[: len(parameters)] = parameters
-            launch(function, blocks, 1, 1, threads, 1, 1, shared, current_stream(index), pointers, 0)
+            launch(blocks, parameters, current_stream(index))
 
-        def start_together(blocks: int, parameters: bytes) -> None:
+        def start_with_scratch(blocks: int, parameters: bytes) -> None:
             stream = current_stream(index)
             scratch = reserve(scratch_bytes, stream)
             try:
-                struct, pointers = buffer.places
-                struct[: len(parameters) + 8] = parameters + scratch.to_bytes(8, "little")
-                launch_together(function, blocks, 1, 1, threads, 1, 1, shared, stream, pointers)
+                launch(blocks, parameters + scratch.to_bytes(8, "little"), stream)
             finally:
                 release(scratch)  # only later work on this stream can get the memory
 
-        return start_together if source.cooperative else start
+        return start_with_scratch if scratch_bytes else start
 
     def guard(self, launch: Callable[..., Any]) -> Callable[..., Any]:
         index, current_device = self.index, self._current_device

@@ -96,7 +96,7 @@ def assemble(kernel: Kernel, functions: Sequence[Function]) -> Source:
         return f"a.m{members.setdefault(key, len(members))}"
 
     definitions: dict[tuple[str, ...], str] = {}
-    calls, start, offset = [], ZERO, "0"
+    calls, start, offset = ["await_earlier_kernels();"], ZERO, "0"
     plan, scratch = functions[0].plan, functions[0].frame.scratch_bytes
     for function in functions:
         parameters = function.frame.parameters

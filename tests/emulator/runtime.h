@@ -56,6 +56,7 @@ inline void grid_sync() { emulator_sync(3, true, true); }
 inline void cluster_arrive() { emulator_sync(2, true, false); }
 inline void cluster_announce() { cluster_arrive(); }
 inline void cluster_wait() { emulator_sync(2, false, true); }
+inline void await_earlier_kernels() {}
 inline void prefetch(const void* at) { emulator_check(at, 1); }
 inline void copy_async(void* to, const void* from, bool) { emulator_check(from, 16), emulator_copy(to, from, 16); }
 inline void commit_copies() { emulator_copy(nullptr, nullptr, 0); }

@@ -91,3 +91,21 @@ def test_the_call_after_running_out_of_memory_works():
     gc.collect()
     assert torch.cuda.memory_allocated() <= before
     assert_like_eager(compiled, randn(50), randn(40))
+
+
+@pytest.mark.gpu
+def test_each_kernel_waits_for_the_one_before_it():
+    """A kernel may be launched before then. Each of these reads first what the last one wrote last."""
+    compiled, x = Compiled(lambda x: x.flip(0) + 1, "gpu"), torch.zeros(1 << 20, device="cuda")
+
+    def chain(x):
+        for _ in range(200):
+            x = compiled.run(x)
+        return x
+
+    assert chain(x).eq(200).all()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = chain(x)
+    graph.replay()
+    assert result.eq(200).all()
+    compiled.assert_all_fused()
