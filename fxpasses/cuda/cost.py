@@ -9,7 +9,18 @@ import math
 
 from fxpasses.cuda.demand import Demand
 from fxpasses.cuda.limits import Limits
-from fxpasses.cuda.plan import Plan, Team, ceil_div, is_direct, is_ragged, shared_bytes, tile_columns, tiles
+from fxpasses.cuda.plan import (
+    Plan,
+    Team,
+    ceil_div,
+    is_direct,
+    is_ragged,
+    lead_in,
+    shared_bytes,
+    staged_columns,
+    tile_columns,
+    tiles,
+)
 
 Terms = dict[str, dict[str, float]]
 CLUSTER_COVERAGE = 0.91  # clusters do not pack evenly into a chip's groups of processors
@@ -64,6 +75,10 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
     exchanged = demand.state * lanes * (not is_direct(demand, plan))
     fast, slow = (plan.width, plan.height) if demand.across else (plan.height, plan.width)
     crossed = demand.crossed * elements * (1 + spilled * (len(demand.phases) > 1))
+    stretch = min(plan.items * plan.height, demand.rows)  # of a staged operand, in one block
+    staged = sum(demand.staged) * elements
+    staged_pieces = len(demand.staged) * elements * 128 / stretch * (stretch < demand.rows)
+    staged_words = sum(stretch * size / 16 + (demand.rows * size % 16 > 0) for size in demand.staged)
     return {
         "serial": {
             "launch": 1,
@@ -100,6 +115,9 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
             "written misaligned": written * misaligned,
             "crossed": crossed * max(0, 32 / (slow * demand.itemsizes[0]) - 1),
             "crossed through a small L1": crossed * small_l1,
+            "staged pieces": staged_pieces,
+            "staged misaligned pieces": staged_pieces * (math.gcd(stretch, demand.rows) * demand.itemsizes[0] % 32 > 0),
+            "staged early columns": staged * lead_in(demand, plan.vector) / columns,
             "ragged edges": written * is_ragged(demand, plan.vector) * (1 / fast if demand.across else 0),
             "narrow vectors": traffic * max(0, 8 / (plan.vector * demand.itemsizes[0]) - 1),
             "uneven": traffic * max(0, busiest * limits.processors / blocks - 1),
@@ -110,6 +128,8 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
             "broadcast bytes": threads * plan.items * plan.vector * broadcast,
             "ragged items": threads * plan.items * len(demand.phases) * is_ragged(demand, plan.vector),
             "threads": threads,
+            "staged words": busiest * staged_words * staged_columns(demand, plan) / 1e5,
+            "staged reads": threads * plan.items * plan.vector * len(demand.staged) * min(max(plan.width / 8, 1), 4),
             "invariants": threads * demand.invariants * lanes,
             "combines": threads * demand.state,
             "blocks": busiest,
@@ -130,14 +150,13 @@ def _fragments(demand: Demand, plan: Plan) -> tuple[float, float, float]:
     """For each 128 bytes: the separate pieces that a block touches, and the extra lines and half lines a warp does."""
     size = demand.itemsizes[0]
     if demand.across:
-        whole = demand.run == demand.columns <= tile_columns(demand, plan)
-        piece = request = 4096 if whole else min(demand.run, tile_columns(demand, plan)) * size
+        columns = tile_columns(demand, plan)
+        whole = demand.run == demand.columns <= columns or (demand.staged and columns % demand.run == 0)
+        piece = request = 4096 if whole else min(demand.run, columns) * size
         grid = math.gcd(piece, demand.run * size, 128)
     else:
         adjacent = demand.run == demand.rows and plan.height * plan.vector >= demand.run
         request = 4096 if adjacent else min(demand.run, plan.height * plan.vector) * size
         piece = 4096 if demand.run == demand.rows else demand.run * size
         grid = math.gcd(demand.run * size, 128) if piece < 4096 else 128
-    if demand.staged:
-        request = piece = min(piece, plan.items * plan.height * size)
     return 128 / piece, max(0, (request + 128 - grid) / request - 1, 128 / request - 1), max(0, 64 - grid) / piece

@@ -37,7 +37,7 @@ class Demand:
     itemsizes: tuple[int, int, int]  # of the full-size tensors: the lead's, the least and the greatest
     phases: tuple[Phase, ...]
     held: int
-    staged: int
+    staged: tuple[int, ...]  # the item size of each operand that passes through shared memory
     crosswise: int  # bytes of state for each row
     column_state: int  # bytes of shared memory for each column's nested reductions and results
     invariants: int  # values that a thread keeps for each of its columns
@@ -108,7 +108,7 @@ def demand_of(region: Region, layout: Layout, facts: Facts) -> Demand:
         itemsizes=(lead.dtype.itemsize, min(sizes), max(sizes)),
         phases=tuple(phases),
         held=sum(value.dtype.itemsize for value in region.held),
-        staged=sum(value.dtype.itemsize for value in layout.staged),
+        staged=tuple(value.dtype.itemsize for value in layout.staged),
         crosswise=sum(map(state_bytes, region.crosswise)),
         column_state=sum(map(state_bytes, nested)) + sum(max(v.dtype.itemsize, 4) for v in results if v in used),
         invariants=invariants,

@@ -76,7 +76,7 @@ def traits(demand: Demand, plan: Plan, limits: Limits) -> list[float]:
         *map(math.log, magnitudes),
         *(plan.team is team for team in Team),
         *(plan.stash / plan.items, bool(plan.prefetch), plan.in_registers, plan.resident),
-        *(demand.across, demand.fold > 1, demand.segment > 1, demand.staged > 0, demand.crosswise > 0),
+        *(demand.across, demand.fold > 1, demand.segment > 1, len(demand.staged), demand.crosswise > 0),
         *(len(demand.phases), demand.held, is_ragged(demand, plan.vector)),
         registers(demand, plan) * plan.threads * resident / limits.registers,
         shared_bytes(demand, plan) * resident / limits.shared,

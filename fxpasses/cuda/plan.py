@@ -75,14 +75,23 @@ def overhang(demand: Demand, vector: int) -> int:
     return (vector - 1) * (1 if demand.columns * demand.rows == demand.run else 2)
 
 
+def shares_vectors(demand: Demand, vector: int) -> bool:
+    """Where rows start off the vector grid, a tile that reduces exactly its own columns needs one vector more."""
+    return demand.state > 0 and is_ragged(demand, vector)
+
+
+def lead_in(demand: Demand, vector: int) -> int:
+    """A pointwise tile takes whole vectors instead, so a row of it may start this many columns early."""
+    return (vector - 1) * (demand.across and not demand.state and is_ragged(demand, vector))
+
+
 def tile_columns(demand: Demand, plan: Plan) -> int:
-    """Where rows start off the vector grid, a tile needs one more vector than its columns would fill."""
-    return (plan.width - is_ragged(demand, plan.vector)) * plan.vector if demand.across else plan.width
+    return (plan.width - shares_vectors(demand, plan.vector)) * plan.vector if demand.across else plan.width
 
 
 def tiles(demand: Demand, plan: Plan) -> int:
     span = demand.run if demand.across and is_ragged(demand, plan.vector) else demand.columns
-    return demand.columns // span * ceil_div(span, tile_columns(demand, plan))
+    return demand.columns // span * ceil_div(span + lead_in(demand, plan.vector), tile_columns(demand, plan))
 
 
 def is_direct(demand: Demand, plan: Plan) -> bool:
@@ -94,15 +103,26 @@ def exchange_pitch(plan: Plan) -> int:
     return plan.height | 1  # odd, against bank conflicts
 
 
-def staging_pitch(plan: Plan, itemsize: int) -> int:
-    return plan.items * plan.height + max(4 // itemsize, 1)
+def staged_columns(demand: Demand, plan: Plan) -> int:
+    return tile_columns(demand, plan) + lead_in(demand, plan.vector)
+
+
+def staging_pitch(words: int, plan: Plan) -> int:
+    """The 16-byte words from one thread's columns to the next one's."""
+    return words * plan.vector | 1  # odd, against bank conflicts
+
+
+def staged_words(columns: int, words: int, plan: Plan) -> int:
+    return ceil_div(columns, plan.vector) * staging_pitch(words, plan)
 
 
 def shared_bytes(demand: Demand, plan: Plan) -> int:
     """An upper bound on what the emitter allocates."""
     columns = tile_columns(demand, plan)
     total = plan.stash * plan.threads * plan.vector * demand.held
-    total += columns * staging_pitch(plan, 1) * demand.staged
+    for itemsize in demand.staged:
+        words = ceil_div((plan.items * plan.height - 1) * itemsize, 16) + 1
+        total += 16 * staged_words(staged_columns(demand, plan), words, plan)
     if not is_direct(demand, plan):
         partials = plan.width * plan.vector * exchange_pitch(plan) if demand.across else plan.threads // 32
         results = columns // demand.fold
@@ -110,5 +130,5 @@ def shared_bytes(demand: Demand, plan: Plan) -> int:
         total += demand.column_state * results
     if plan.width > 1:
         total += demand.crosswise * plan.width * demand.rows
-    arrays = (demand.state + demand.column_state + demand.crosswise) // 4 + demand.staged + demand.held
+    arrays = (demand.state + demand.column_state + demand.crosswise) // 4 + demand.held
     return total + 16 * arrays  # each is padded to a multiple of 16 bytes

@@ -18,8 +18,10 @@ from fxpasses.cuda.plan import (
     ceil_div,
     is_direct,
     is_ragged,
+    lead_in,
     row_vectors,
     shared_bytes,
+    shares_vectors,
     tile_columns,
     tiles,
 )
@@ -99,12 +101,14 @@ def _blocks(demand: Demand, vector: int) -> Iterator[tuple[int, int]]:
                     yield width, height
             continue
         step = group // math.gcd(group, vector)
-        skewed = is_ragged(demand, vector)
-        total = ceil_div(demand.run if skewed else demand.columns, vector)
+        skewed, spare = is_ragged(demand, vector), shares_vectors(demand, vector)
+        total = ceil_div(demand.run + lead_in(demand, vector) if skewed else demand.columns, vector)
+        run = ceil_div(demand.run, vector)
         for target in (2, 4, 8, 16, 32, 64, 128, threads // vector, threads):
-            # Equal tiles leave no thread idle in the last one.
-            for width in (target - skewed, ceil_div(total, ceil_div(total, max(target - skewed, 1)))):
-                width = min(ceil_div(width, step) * step, total) + skewed
+            # Equal tiles leave no thread idle in the last one, and whole runs are whole stretches of memory.
+            widths = [target - spare, ceil_div(total, ceil_div(total, max(target - spare, 1)))]
+            for width in widths + [target // run * run] * (bool(demand.staged) and run < target and not skewed):
+                width = min(ceil_div(width, step) * step, total) + spare
                 height = min(threads // width, max(rows, vector) if demand.state else threads)
                 if height := height - height % vector * skewed:
                     yield width, height
@@ -116,10 +120,12 @@ def _pointwise_plans(demand: Demand, block: Plan, limits: Limits) -> Iterator[Pl
     rows = ceil_div(row_vectors(demand, block.vector), block.height)
     for items in (1, 2, 4, 8, 16):
         items = ceil_div(rows, ceil_div(rows, items))
-        unroll = items if demand.staged else _unroll(demand, block.vector, items)
-        fits = items == 1 or unroll * block.vector * demand.phases[0].fetched <= MAX_REGISTER_BYTES
-        if fits and (not demand.staged or items * block.height % block.vector == 0 or items == rows):
-            yield replace(block, items=items, unroll=unroll, parts=ceil_div(rows, items))
+        unroll, parts = items if demand.staged else _unroll(demand, block.vector, items), ceil_div(rows, items)
+        if items == 1 or unroll * block.vector * demand.phases[0].fetched <= MAX_REGISTER_BYTES:
+            yield (plan := replace(block, items=items, unroll=unroll, parts=parts))
+            if demand.staged:  # no taller than its share of the rows
+                step = block.vector if is_ragged(demand, block.vector) else 1
+                yield replace(plan, height=ceil_div(demand.rows, parts * items * step) * step)
 
 
 def _unroll(demand: Demand, vector: int, items: int) -> int:

@@ -1,50 +1,53 @@
-"""Transposed operands: read along their own fast axis into shared memory, and used from there."""
+"""Transposed operands: copied along their own fast axis into shared memory, and used from there."""
 
 from __future__ import annotations
 
-import math
+from typing import Any
 
-from fxpasses.cuda.frame import array, c_type, unrolled
-from fxpasses.cuda.plan import ceil_div, staging_pitch, tile_columns
+from fxpasses.cuda.frame import c_type, unrolled
+from fxpasses.cuda.plan import ceil_div, staged_columns, staged_words, staging_pitch
 from fxpasses.cuda.scope import lane_axis
 from fxpasses.cuda.tile import Tile
-from fxpasses.fusion.index import Axis, Poly
+from fxpasses.fusion.index import ZERO, Axis, Poly
 from fxpasses.fusion.ir import Value
 
 
 def stage(tile: Tile, lines: list[str]) -> dict[Value, str]:
     """Appends the staging to `lines`, and says where lane `l` of item `k` finds each operand."""
-    plan, frame, text = tile.plan, tile.frame, tile.frame.text
-    columns, rows = tile_columns(tile.demand, plan), plan.items * plan.height
-    lanes = math.gcd(rows, 16 // tile.layout.staged[0].dtype.itemsize)
-    ragged = not tile.rows.multiple_of(lanes)
-    lane, vectors = lane_axis(lanes), rows // lanes + ragged
-    coordinates = tile.coordinates(tile.layout.columns, Poly.of(Axis(tile.columns, "column")))
-    start = Poly.of(Axis(Poly.of(vectors), "y")) * lanes
-    if ragged:
-        start -= tile.misalignment(tile.layout.staged[0].attr, tile.layout.looped, coordinates, lanes)
-    top = Poly.of(Axis(tile.parts, "part")) * rows
-    coordinates |= tile.coordinates(tile.layout.looped, top + start + lane)
+    places = {value: _copy(tile, value, lines) for value in tile.layout.staged}
+    lines += ["commit_copies();", "await_copies<0>();", "__syncthreads();"]
+    return places
+
+
+def _copy(tile: Tile, value: Value, lines: list[str]) -> str:
+    """Each column's rows go in whole aligned words, so they start as far into the first as they do in memory."""
+    plan, layout, text = tile.plan, tile.layout, tile.frame.text
+    columns, rows, lanes = staged_columns(tile.demand, plan), plan.items * plan.height, 16 // value.dtype.itemsize
+    top = Poly.of(Axis(tile.parts, "part")) * rows if tile.parts != 1 else ZERO
+
+    def skew(column: dict[Any, Poly]) -> Poly:
+        return (tile.misalignment(value.attr, layout.looped, column, lanes) + top) % lanes
+
+    coordinates = tile.coordinates(layout.columns, Poly.of(Axis(tile.columns, "column")))
+    skewed = skew(coordinates) != 0
+    words = ceil_div(rows + (lanes - 1) * skewed, lanes)
+    start, lane = Poly.of(Axis(Poly.of(words), "y")) * lanes - skew(coordinates), lane_axis(lanes)
+    coordinates |= tile.coordinates(layout.looped, top + start + lane)
     room = f"fxp::minimum((I){text(tile.rows - top)}, (I){rows}) - start"
-    place = [
-        f"const int i = thread + u * {plan.threads}, x = i / {vectors}u, y = i % {vectors}u;",
+    head = [
+        f"const int i = thread + u * {plan.threads}, x = i / {words}u, y = i % {words}u;",
         f"const I column = {tile.first_column} + x;",
-        f"if (x >= {columns} || column >= {tile.end_column}) continue;",
+        f"if (x >= {columns} || column < 0 || column >= {tile.end_column}) continue;",
         f"const int start = {text(start)}, first = fxp::maximum(-start, 0);",
         f"const int last = fxp::minimum((I)({room}), (I){lanes});",
         "if (last <= 0) continue;",
     ]
-    loader, writer = (tile.scope(list(place), coordinates, lane, ragged=ragged) for _ in range(2))
-    exists = "if (l >= first && l < last) " * ragged
-    offset = f"fxp::minimum(unsigned({tile.offset}), {columns - 1}u)" if tile.ragged else f"({tile.offset})"
-    count, staged = ceil_div(columns * vectors, plan.threads), {}
-    for value in tile.layout.staged:
-        pitch, fetch, name = staging_pitch(plan, value.dtype.itemsize), loader.fetch(value.attr), frame.name("f")
-        shared = frame.shared(c_type(value.dtype), columns * pitch * value.dtype.itemsize)
-        lines.append(array(fetch.type, name, count))
-        loader.lines.append(fetch.statement.replace("{}", f"{name}[u]"))
-        element = writer.bind(f"{name}[u]{fetch.unpack}", fetch.varies)
-        writer.lines.append(writer.each(f"{exists}{shared}[x * {pitch} + start + l] = {element};"))
-        staged[value] = f"{shared}[{offset} * {pitch} + k * {plan.height} + ty]"
-    lines += [*unrolled(count, loader.lines), *unrolled(count, writer.lines), "__syncthreads();"]
-    return staged
+    scope = tile.scope(head, coordinates, lane, ragged=skewed or not tile.rows.multiple_of(lanes))
+    shared = tile.frame.shared(f"Packed<{c_type(value.dtype)}, {lanes}>", 16 * staged_words(columns, words, plan))
+    word = f"({{0}} * {words} + {{0}} / {plan.vector}u * {staging_pitch(words, plan) - words * plan.vector})"
+    slot = f"{shared}[{word.format('x')} + y]"
+    copy = scope.fetch(value.attr).copy
+    scope.lines.append(copy.replace("{}", slot) if copy else f"{slot} = pack({scope.vector(value)});")
+    lines += unrolled(ceil_div(columns * words, plan.threads), scope.lines)
+    row = f"{text(skew(tile.column))} + k * {plan.height} + ty"
+    return f"(({c_type(value.dtype)}*)({shared} + {word.format(f'({tile.offset})')}))[{row}]"

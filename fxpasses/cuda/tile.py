@@ -8,7 +8,7 @@ from typing import Any
 from fxpasses.cuda.demand import Demand
 from fxpasses.cuda.frame import Frame, block
 from fxpasses.cuda.layout import Layout
-from fxpasses.cuda.plan import Plan, Team, is_ragged, overhang, tile_columns
+from fxpasses.cuda.plan import Plan, Team, is_ragged, lead_in, overhang, tile_columns
 from fxpasses.cuda.scope import Operand, Scope, lane_axis
 from fxpasses.cuda.sizes import Facts
 from fxpasses.fusion.index import ONE, ZERO, Axis, Indirect, Poly, extent_of, unflatten
@@ -31,7 +31,8 @@ class Tile:
         # Tiles whose vectors are skewed start afresh with each run.
         self.span = layout.run if self.ragged and layout.across else layout.columns
         self.batch = layout.columns[: len(layout.columns) - len(self.span)]
-        self.tiles_in_span = frame.pieces(self.extent(self.span), tile_columns(demand, plan))
+        size = tile_columns(demand, plan)
+        self.tiles_in_span = frame.pieces(self.extent(self.span), size, size - 1 + lead_in(demand, plan.vector))
         self.count = self.extent(self.batch) * self.tiles_in_span
         if self.ragged and not layout.across:
             self.run_vectors = frame.pieces(self.extent(layout.run), plan.vector, overhang(demand, plan.vector))
@@ -93,15 +94,17 @@ class Tile:
         batch = self.clamped("batch", f"quotient(tile, (I){pieces})", self.extent(self.batch), False, self.lines)
         self.lines.append(f"const I piece = tile - batch * {pieces};")
         piece = Poly.of(Axis(Poly.of(self.frame.bound(self.tiles_in_span) + plan.slots), "piece"))
-        self.first_column, self.end_column = text(batch * span + piece * size), text((batch + 1) * span)
+        early = lead_in(self.demand, plan.vector)
+        self.first_column, self.end_column = text(batch * span + piece * size - early), text((batch + 1) * span)
         self.column = self.coordinates(self.batch, batch)
         shift = self._misalignment(self.column | self.coordinates(self.layout.looped, self.origin))
         start = Poly.of(Axis(Poly.of(plan.width), "tx")) * plan.vector - shift
         self.column |= self.coordinates(self.span, piece * size + start + self.lane)
         room = f"fxp::minimum((I){text(span - piece * size)}, (I){size}) - start"
-        self.lines.append(f"const int start = {text(start)}, first = fxp::maximum(-start, 0);")
+        before = "-start" if self.demand.state else "piece == 0 ? -start : 0"
+        self.lines.append(f"const int start = {text(start)}, first = fxp::maximum({before}, 0);")
         self.lines.append(f"const int last = fxp::minimum((I)({room}), (I){plan.vector});")
-        self.offset = "start + l"
+        self.offset = f"start + {early} + l"
         return "first < last"
 
     def prologue(self) -> list[str]:

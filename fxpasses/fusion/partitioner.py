@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from torch.fx import GraphModule, Node
 
 from fxpasses.fusion.bundles import bundle
+from fxpasses.fusion.crossing import uncrossed
 from fxpasses.fusion.groups import Group, member_for, merge
 from fxpasses.fusion.lowering import Kind, Lowering, Seeds
 from fxpasses.fusion.regions import build_region
@@ -71,7 +72,7 @@ class _Partitioner:
             if isinstance(unit.work, Call):
                 steps.append(unit.work)
             elif any(member.node in stored for member in unit.work.members):
-                steps.append(Kernel((build_region(unit.work, stored, self.lowering()),)))
+                steps += (Kernel((part,)) for part in uncrossed(build_region(unit.work, stored, self.lowering())))
         return Schedule(steps, roles)
 
     def can_wait(self, node: Node) -> bool:
