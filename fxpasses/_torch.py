@@ -115,12 +115,19 @@ def adopt_state(module: torch.nn.Module, source: torch.nn.Module) -> None:
 
 
 def aot_compile(module: Any, inputs: Sequence[Any], settings: dict[str, Any]) -> Callable[..., Any]:
-    from torch._dynamo.backends.common import aot_autograd  # importing Dynamo takes seconds
+    """Like torch's `aot_autograd` backend, which spends a second importing Inductor to set up its logging."""
+    from torch._dynamo.utils import flatten_graph_inputs  # importing Dynamo takes seconds
     from torch._functorch import config
+    from torch._functorch.aot_autograd import aot_module_simplified
 
+    if any(isinstance(x, list | tuple | dict) for x in inputs):  # compiled autograd passes lists
+        return flatten_graph_inputs(module, inputs, partial(aot_compile, settings=settings))
+    untraced = torch.compiler.disable  # backward may compile and run inside a function that Dynamo is in
+    compile_backward = settings["bw_compiler"]
+    settings = settings | {"bw_compiler": untraced(lambda *args: untraced(compile_backward(*args)))}
     # Eager's backward runs outside autocast. Traced inside it, an fp32 island's gradient could overflow.
     with config.patch(backward_pass_autocast="off"), _resampling_kept_whole():
-        return aot_autograd(**settings)(module, inputs)
+        return untraced(aot_module_simplified(module, inputs, **settings))
 
 
 RESAMPLING = (

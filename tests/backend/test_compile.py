@@ -210,3 +210,11 @@ def test_a_returned_view_of_an_updated_input_that_has_a_gradient_and_an_offset(p
     ours, eager = (run((leaf * 1)[3:].view(5, 6)) for run in (compiled, fn))
     torch.testing.assert_close(ours, eager)
     torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), leaf) for result in (ours, eager)))
+
+
+def test_compiled_autograd(fusing):
+    x = fusing.randn(4, 8, grad=True)
+    with torch._dynamo.compiled_autograd._enable(fusing.compile):
+        x.sin().sum().backward()
+    torch.testing.assert_close(x.grad, x.cos())
+    fusing.assert_fused("inference")
