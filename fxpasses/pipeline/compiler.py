@@ -21,7 +21,7 @@ from fxpasses.passes.records import Records, records_of
 from fxpasses.pipeline.aliases import view_inputs_themselves
 from fxpasses.pipeline.calls import Boxed, as_boxed, check_inputs, conform_inputs, in_aten, is_tangent, without_wrappers
 from fxpasses.pipeline.decomposing import decompose, decompositions_for
-from fxpasses.pipeline.replay import Replayer, gathering_small_results, why_not_replayable
+from fxpasses.pipeline.replay import MAX_COPIED_BYTES, Replayer, gathering_small_results, why_not_replayable
 from fxpasses.pipeline.saved import choose_saved
 from fxpasses.pipeline.training import Training, is_static
 from fxpasses.rewrites import rewrite_for_partitioning, rewrite_for_speed
@@ -42,7 +42,7 @@ class CompiledGraph:
     program: cuda.Program | None  # None if no tensor is on the target's device, so that `gm` runs in ATen
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Joint:
     """What forward and backward keep of the graph they were cut from."""
 
@@ -50,6 +50,7 @@ class _Joint:
     fused: bool
     forward_outputs: int
     backward: GraphModule
+    forward_replays: bool = False
 
     def __deepcopy__(self, memo: object) -> _Joint:  # AOTAutograd copies the backward graph
         return self
@@ -146,8 +147,7 @@ class Compiler:
             recompute_activations(joint, num_fwd_outputs, fusible)
         choose = functools.partial(choose_saved, fusible=fusible)
         halves = min_cut_partition(choose, joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
-        for half in halves:
-            half.meta[_JOINT] = _Joint(records_of(joint), fused, num_fwd_outputs, halves[1])
+        halves[0].meta[_JOINT] = halves[1].meta[_JOINT] = _Joint(records_of(joint), fused, num_fwd_outputs, halves[1])
         return halves
 
     def _compile_checked(self, kind: Kind, gm: GraphModule) -> Boxed:
@@ -174,16 +174,23 @@ class Compiler:
         if metadata := aot_metadata():
             metadata.bw_donated_idxs = []  # we never reuse a saved tensor's memory, so retain_graph is always safe
             resident = [*resident, *metadata.static_input_indices]
-        return as_boxed(_replayed(run, kind, gm, resident) if fused and self.options.cuda_graphs else run)
+        return as_boxed(_replayed(program, kind, gm, resident) if program and self.options.cuda_graphs else run)
 
 
-def _replayed(run: Boxed, kind: Kind, gm: GraphModule, resident: Collection[int]) -> Boxed:
+def _replayed(program: cuda.Program, kind: Kind, gm: GraphModule, resident: Collection[int]) -> Boxed:
+    run, joint = program.run, gm.meta.get(_JOINT)
     if reason := why_not_replayable(gm):
         warnings.warn(f"fxpasses: this {kind} graph runs without CUDA graphs because {reason}", stacklevel=1)
         return run
     if kind == "backward":
+        if joint and not joint.forward_replays:  # the saved tensors would move
+            return run
         run = gathering_small_results(run)
         resident = [i for i, node in enumerate(gm.graph.find_nodes(op="placeholder")) if not is_tangent(node)]
     outputs = pytree.tree_leaves(gm.graph.output_node().args)
-    joint = gm.meta.get(_JOINT) if kind == "forward" else None
-    return Replayer(run, gm, resident, visible=joint.forward_outputs if joint else len(outputs))
+    replayer = Replayer(run, gm, resident, joint.forward_outputs if joint and kind == "forward" else len(outputs))
+    if replayer.copied_bytes > MAX_COPIED_BYTES * len(program.schedule.steps):
+        return program.run
+    if joint:
+        joint.forward_replays = True
+    return replayer

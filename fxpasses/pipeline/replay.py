@@ -35,7 +35,7 @@ from fxpasses.errors import FxPassesError
 from fxpasses.passes.aliasing import Aliasing
 from fxpasses.passes.values import size_hint
 from fxpasses.pipeline.calls import Boxed
-from fxpasses.rewrites.nodes import is_dense
+from fxpasses.rewrites.nodes import is_dense, numel, tensors
 
 aten = torch.ops.aten
 
@@ -43,6 +43,7 @@ aten = torch.ops.aten
 MAX_RECORDINGS = 8  # each holds the memory of a whole run
 MAX_KEYS = 256
 SMALL_BYTES = 1 << 20  # up to which allocating a gradient costs more than copying it once more
+MAX_COPIED_BYTES = 4 << 20  # for each step of a graph; copying more takes longer than launching the step
 CAPTURE_LOCK = threading.Lock()  # torch allows one capture at a time
 DROPOUT_ARGUMENT = {
     aten._scaled_dot_product_efficient_attention.default: 5,
@@ -228,8 +229,8 @@ class Replayer:
         self.moving: list[int] = []
         self.scalars: list[int] = []
         self.resizing: list[int] = []
-        aliasing = Aliasing(gm.graph)
-        for index, node in enumerate(gm.graph.find_nodes(op="placeholder")):
+        aliasing, inputs = Aliasing(gm.graph), gm.graph.find_nodes(op="placeholder")
+        for index, node in enumerate(inputs):
             value = node.meta.get("val")
             if not isinstance(value, Tensor):
                 self.scalars.append(index)
@@ -239,6 +240,9 @@ class Replayer:
             (self.fixed if in_place else self.moving).append(index)
             if free_symbols(value):
                 self.resizing.append(index)
+        results = [x for x in pytree.tree_leaves(gm.graph.output_node().args)[:visible] if isinstance(x, Node)]
+        copied = [*(inputs[i] for i in self.moving), *(x for x in results if x.op != "placeholder")]
+        self.copied_bytes = sum(numel(node) * x.itemsize for node in copied for x in tensors(node))
         self.recordings: dict[Hashable, list[Recording]] = {}
         self.seen: set[Hashable] = set()
         self.count = 0

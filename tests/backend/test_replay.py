@@ -185,3 +185,15 @@ def test_the_users_own_capture(gpu, options):
         graph.replay()
         torch.testing.assert_close(gradients, train(reference), rtol=1e-4, atol=1e-4)
     gpu.assert_fused("forward", "backward")
+
+
+def test_a_graph_that_would_copy_more_than_it_saves_runs_plainly(replaying, monkeypatch):
+    monkeypatch.setattr(compiler, "MAX_COPIED_BYTES", 4096)
+    compiled = replaying.compile(lambda x, w: (x * w).tanh().sum(), GRAPHS, dynamic=False)
+    w = replaying.randn(8).requires_grad_()
+    for rows, replays in [(256, False), (4, True)]:
+        for _ in range(4):
+            x = replaying.randn(rows, 8)
+            ours, eager = (torch.autograd.grad(y, w) for y in (compiled(x, w), (x * w).tanh().sum()))
+            torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+        assert (replaying.captures > 0) == replays
