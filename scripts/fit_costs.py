@@ -1,6 +1,6 @@
 """Fit the planner's estimator to times from tune.py, and write fxpasses/cuda/fitted_costs.json.
 
-    python scripts/fit_costs.py times.gz [more.gz ...] [--folds 3]
+    python scripts/fit_costs.py times.xz [more.xz ...] [--folds 3]
 
 It reports the regret: the time of the plan that the estimator picks, over that of the best one measured. With --folds
 it also does so for regions held out from the fit.

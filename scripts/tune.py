@@ -1,7 +1,7 @@
 """Measure many plans for many regions, to fit the planner's cost model (fit_costs.py).
 
-    python scripts/tune.py list plans.gz [--seeds 1 2] [--only REGEX]    # compiles; needs no GPU
-    python scripts/tune.py time plans.gz times.gz
+    python scripts/tune.py list plans.xz [--seeds 1 2] [--only REGEX]    # compiles; needs no GPU
+    python scripts/tune.py time plans.xz times.xz
 
 A time is that of one launch in a CUDA graph whose launches rotate through enough memory to overflow L2.
 """
@@ -9,8 +9,8 @@ A time is that of one launch in a CUDA graph whose launches rotate through enoug
 from __future__ import annotations
 
 import argparse
-import gzip
 import itertools
+import lzma
 import pickle
 import random
 import re
@@ -59,9 +59,9 @@ class Trial:
 
 
 class Collector:
-    """A target that only allocates."""
+    """A target that only allocates. Tracing gives meta tensors the strides that it gives CUDA ones."""
 
-    device_type = "cpu"
+    device_type = "meta"
 
     def __init__(self) -> None:
         self.regions: list[Region] = []
@@ -72,17 +72,16 @@ class Collector:
 
 
 def untouched(like: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
 
 
 def regions_of(workload: workloads.Workload) -> list[Region]:
     torch.compiler.reset()
     with torch.device("meta"):
-        shapes = workload.make_inputs()
-    inputs = [untouched(x).requires_grad_(i < workload.differentiable) for i, x in enumerate(shapes)]
+        inputs = [x.requires_grad_(i < workload.differentiable) for i, x in enumerate(workload.make_inputs())]
     target = Collector()
     output = tree_leaves(torch.compile(workload.fn, backend=Compiler(Options(), target), dynamic=False)(*inputs))[0]
-    if workload.differentiable:
+    if output.requires_grad:
         torch.autograd.grad(output, inputs[: workload.differentiable], torch.empty_like(output))
     return target.regions
 
@@ -177,11 +176,11 @@ def launch_us(source: Any, start: Any, pools: dict[Any, torch.Tensor]) -> float:
 
 
 def read(path: Path) -> list[Trial]:
-    return [Trial(**fields) for fields in pickle.loads(gzip.decompress(path.read_bytes()))]
+    return [Trial(**fields) for fields in pickle.loads(lzma.decompress(path.read_bytes()))]
 
 
 def write(path: Path, trials: list[Trial]) -> None:
-    path.write_bytes(gzip.compress(pickle.dumps([vars(trial) for trial in trials]), 3))
+    path.write_bytes(lzma.compress(pickle.dumps([vars(trial) for trial in trials]), preset=3))
     print(f"{len(trials)} plans of {len({trial.region for trial in trials})} regions in {path}")
 
 
