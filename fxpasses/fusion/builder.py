@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from fxpasses.fusion.index import Axis, Indirect, Poly
+from fxpasses.fusion.index import Axis, Indirect, Poly, axes_of
 from fxpasses.fusion.ir import HALVES, Access, Mask, Reduction, Store, Value, reachable
 from fxpasses.fusion.operators import OPERATORS
 
 Number = bool | int | float
+_NO_AXES: frozenset[Axis] = frozenset()
 
 
 def is_narrow(dtype: torch.dtype) -> bool:
@@ -25,10 +26,13 @@ class Builder:
     def make(self, op: str, dtype: torch.dtype, args: tuple[Value, ...] = (), attr: Any = None) -> Value:
         key = (op, dtype, args, repr(attr) if op == "const" else attr)  # repr tells -0.0 from 0.0
         if (value := self._values.get(key)) is None:
-            if polys := polys_of(attr):
-                args += tuple(leaf.value for poly in polys for leaf in poly.leaves if isinstance(leaf, Indirect))
-            axes = frozenset().union(*[arg.axes for arg in args], *[poly.axes for poly in polys])
-            stage = max((arg.stage for arg in args), default=0)
+            axes, stage = _NO_AXES, 0
+            if attr is not None and (polys := polys_of(attr)):
+                args += tuple([leaf.value for leaf in _indirect_indices(polys)])
+                axes = axes_of(polys)
+            for arg in args:
+                axes = axes | arg.axes if axes else arg.axes
+                stage = arg.stage if arg.stage > stage else stage
             if op == "reduce":
                 axes, stage = axes - attr.axes, stage + 1
             value = self._values[key] = Value(op, dtype, args, attr, axes, stage)
@@ -53,8 +57,8 @@ class Builder:
 
     def apply(self, op: str, *operands: Value | Number) -> Value:
         """Operands have one type, but for `where`'s condition; numbers take that type."""
-        dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Value))
-        args = tuple(x if isinstance(x, Value) else self.const(x, dtype) for x in operands)
+        dtype = [x.dtype for x in operands if isinstance(x, Value)][-1]
+        args = tuple([x if isinstance(x, Value) else self.const(x, dtype) for x in operands])
         operator = OPERATORS[op]
         result = torch.bool if operator.predicate else dtype
         if is_narrow(dtype) and op != "where" and not (operator.packed and dtype in HALVES):
@@ -90,10 +94,12 @@ class Builder:
         new: dict[Value, Value] = {}
         variables = variables or {}
         for value in reachable(roots):
-            indirect = [leaf for poly in polys_of(value.attr) for leaf in poly.leaves if isinstance(leaf, Indirect)]
-            args = tuple(new[arg] for arg in value.args[: len(value.args) - len(indirect)])
-            moved = {leaf: Poly.of(Indirect(new[leaf.value], leaf.extent.substitute(variables))) for leaf in indirect}
-            attr = substituted(value.attr, {**variables, **moved}) if moved or variables else value.attr
+            args, attr = tuple([new[arg] for arg in value.args]), value.attr
+            if attr is not None and (indirect := _indirect_indices(polys_of(attr))):
+                moved = {x: Poly.of(Indirect(new[x.value], x.extent.substitute(variables))) for x in indirect}
+                args, attr = args[: -len(indirect)], substituted(attr, {**variables, **moved})
+            elif variables:
+                attr = substituted(attr, variables)
             new[value] = change(value, args) or self.make(value.op, value.dtype, args, attr)
         return new
 
@@ -108,6 +114,10 @@ def _selects_rounding(value: Value) -> bool:
     return value.op == "cast" and value.attr is not None
 
 
+def _indirect_indices(polys: list[Poly]) -> list[Indirect]:
+    return [leaf for poly in polys for leaf in poly.leaves if isinstance(leaf, Indirect)]
+
+
 def polys_of(attr: Any) -> list[Poly]:
     if isinstance(attr, Access):
         return [attr.address, *attr.mask]
@@ -120,7 +130,7 @@ def substituted(attr: Any, moved: Mapping[Any, Poly]) -> Any:
     if isinstance(attr, Reduction):
         return Reduction(attr.kind, substituted(attr.axes, moved))
     if isinstance(attr, frozenset):
-        return frozenset().union(*(Poly.of(axis).substitute(moved).axes for axis in attr))
+        return axes_of(axis.poly.substitute(moved) for axis in attr)
     if isinstance(attr, Access):
         mask = tuple(condition for condition in substituted(attr.mask, moved) if not condition.is_at_least_zero)
         return Access(attr.tensor, attr.address.substitute(moved), mask)

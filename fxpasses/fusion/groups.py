@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
-from fxpasses.fusion.index import ZERO, Axis, Index, Poly, Quotient, dot, extent_of, flatten
+from fxpasses.fusion.caching import cached_property
+from fxpasses.fusion.index import ZERO, Axis, Index, Poly, Quotient, axes_of, dot, extent_of, flatten
 from fxpasses.fusion.ir import (
     Access,
     fastest_axis,
@@ -46,11 +46,11 @@ class Member:
 
     @cached_property
     def span(self) -> Axes:
-        return frozenset().union(*(i.axes for i in self.index))
+        return axes_of(self.index)
 
     @cached_property
     def reduced(self) -> Axes:
-        return frozenset().union(*(self.index[d].axes for d in self.dims))
+        return axes_of([self.index[d] for d in self.dims])
 
     @property
     def in_place(self) -> bool:
@@ -59,8 +59,9 @@ class Member:
     def substitute(self, axes: Substitution) -> Member:
         if self.span.isdisjoint(axes):
             return self
-        result, *loads = (Access(a.tensor, a.address.substitute(axes)) for a in (self.result, *self.loads))
-        return replace(self, index=tuple(i.substitute(axes) for i in self.index), result=result, loads=tuple(loads))
+        result, *loads = [Access(a.tensor, a.address.substitute(axes)) for a in (self.result, *self.loads)]
+        index = tuple([i.substitute(axes) for i in self.index])
+        return Member(self.node, index, self.dims, result, tuple(loads), self.scalars, self.operators)
 
 
 def member_for(node: Node, lowering: Lowering) -> Member:
@@ -126,7 +127,7 @@ class Group:
     def directions(self) -> set[Axis]:
         """The axes along which its full-size tensors are contiguous."""
         elements = extent_of(self.span).hint
-        full = (a for a in (*self.results, *self.loads) if a.bytes == elements * a.dtype.itemsize)
+        full = (a for a in (*self.results, *self.loads) if a.elements == elements)
         return set(filter(None, map(fastest_axis, full)))
 
     @cached_property
@@ -155,7 +156,7 @@ class Group:
         allowed = {(self.span, frozenset()), (self.span, reduced)}
         if reduced:
             allowed |= {(kept, frozenset()), (kept, segment), (kept - segment, frozenset())}
-        after = {m.node for m in self.members if self.ancestors[m.node] & crosswise}
+        after = {m.node for m in self.members if crosswise and self.ancestors[m.node] & crosswise}
         for member in self.members:
             if member.node in after:
                 waits_for = {load.tensor for load in member.loads} & self.ancestors.keys()
@@ -166,13 +167,15 @@ class Group:
         if crosswise:
             fits = 0 < (extent_of(reduced).constant or 0) * len(crosswise) <= MAX_CROSSWISE
             return None if segment or self.axes[-1] not in reduced or not fits else segment
+        if not segment:
+            return segment
         fastest_kept = [axis for axis in self.axes if axis in kept][len(kept) - len(segment) :]
         return (
             segment if segment == set(fastest_kept) and 0 < (extent_of(segment).constant or 0) <= MAX_SEGMENT else None
         )
 
     def substitute(self, axes: Substitution) -> Group:
-        return Group(tuple(member.substitute(axes) for member in self.members))
+        return self if self.span.isdisjoint(axes) else Group(tuple([m.substitute(axes) for m in self.members]))
 
 
 def merge(first: Group, second: Group, order: dict[Node, int]) -> Group | None:
@@ -215,15 +218,19 @@ def _align(first: Group, second: Group) -> tuple[Group, Group] | None:
     pairs += [(a, b) for a in first.loads for b in second.results if a.tensor is b.tensor]
     firsts, seconds = ({load.tensor: load for load in reversed(group.loads)} for group in (first, second))
     common = sorted(((a, seconds[t]) for t, a in firsts.items() if t in seconds), key=lambda pair: -pair[0].bytes)
-    smaller = min(lead_access([*group.loads, *group.results]).bytes for group in (first, second))
-    if not pairs and not (common and 4 * common[0][0].bytes >= smaller):
+    leads = (lead_access([*group.loads, *group.results]) for group in (first, second))
+    if not pairs and not (common and any(4 * common[0][0].bytes >= lead.bytes for lead in leads)):
         return None
     addresses = [(a.address, b.address) for a, b in pairs + common]
     first, second = _unify(first, second, addresses)
-    own = [[axis for axis in a.axes if axis not in b.span] for a, b in ((first, second), (second, first))]
-    if all(own):  # pair off the remaining axes in memory order
+    if not _nested(first.span, second.span):  # pair off the remaining axes in memory order
+        own = [[axis for axis in a.axes if axis not in b.span] for a, b in ((first, second), (second, first))]
         first, second = _unify(first, second, [(_dense(own[0]), _dense(own[1]))])
-    return (first, second) if first.span <= second.span or second.span <= first.span else None
+    return (first, second) if _nested(first.span, second.span) else None
+
+
+def _nested(first: Axes, second: Axes) -> bool:
+    return first <= second or second <= first
 
 
 def _dense(axes: list[Axis]) -> Poly:
@@ -231,10 +238,14 @@ def _dense(axes: list[Axis]) -> Poly:
 
 
 def _unify(first: Group, second: Group, addresses: list[tuple[Poly, Poly]]) -> tuple[Group, Group]:
-    while step := next(_matches(first.span - second.span, second.span - first.span, addresses), None):
-        first, second = first.substitute(step), second.substitute(step)
-        addresses = [(a.substitute(step), b.substitute(step)) for a, b in addresses]
-    return first, second
+    ours, theirs = first.span - second.span, second.span - first.span
+    steps: Substitution = {}
+    while step := next(_matches(ours, theirs, addresses), None):
+        left, right = (axes_of([step.get(axis, axis.poly) for axis in axes]) for axes in (ours, theirs))
+        ours, theirs = left - right, right - left
+        steps = {axis: poly.substitute(step) for axis, poly in steps.items()} | step
+        addresses = [(a.substitute(step), b.substitute(step)) for a, b in addresses] if ours and theirs else []
+    return first.substitute(steps), second.substitute(steps)
 
 
 def _matches(ours: Axes, theirs: Axes, addresses: Iterable[tuple[Poly, Poly]]) -> Iterator[Substitution]:

@@ -8,11 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
+
+from fxpasses.fusion.caching import cached_property
 
 if TYPE_CHECKING:
     from fxpasses.fusion.ir import Value
@@ -33,6 +35,10 @@ class Axis:
 
     extent: Poly
     name: str = ""
+
+    @cached_property
+    def poly(self) -> Poly:
+        return Poly({(self, ()): 1})
 
 
 @dataclass(frozen=True)
@@ -57,12 +63,10 @@ _CONSTANT: Term = (None, ())
 class Poly:
     """A sum of terms `integer * symbols * variable`. A size is a single term without a variable."""
 
-    def __init__(self, terms: Iterable[tuple[Term, int]] = ()) -> None:
-        total: dict[Term, int] = {}
-        for term, factor in terms:
-            total[term] = total.get(term, 0) + factor
-        self.terms = total = {t: factor for t, factor in total.items() if factor} if 0 in total.values() else total
-        self.constant = total.get(_CONSTANT) if len(total) == 1 else None if total else 0
+    def __init__(self, terms: Mapping[Term, int] = {}) -> None:
+        """No factor is zero. `_collect` takes terms that may repeat or cancel."""
+        self.terms = terms
+        self.constant = terms.get(_CONSTANT) if len(terms) == 1 else None if terms else 0
 
     @staticmethod
     def of(x: Poly | Variable | Symbol | int) -> Poly:
@@ -70,7 +74,9 @@ class Poly:
             return x
         if isinstance(x, int):
             return _constant(x)
-        return Poly([((None, (x,)) if isinstance(x, Symbol) else (x, ()), 1)])
+        if isinstance(x, Axis):
+            return x.poly
+        return Poly({(None, (x,)) if isinstance(x, Symbol) else (x, ()): 1})
 
     @cached_property
     def _hash(self) -> int:
@@ -88,7 +94,7 @@ class Poly:
             return _constant(self.constant + other.constant)
         if not (self.terms and other.terms):
             return self if self.terms else other
-        return Poly([*self.terms.items(), *other.terms.items()])
+        return _collect([*self.terms.items(), *other.terms.items()])
 
     def __neg__(self) -> Poly:
         return self * -1
@@ -97,20 +103,20 @@ class Poly:
         return self + other * -1
 
     def __mul__(self, other: Poly | int) -> Poly:
-        if isinstance(other, int):
-            if self.constant is not None:
-                return _constant(self.constant * other)
-            return self if other == 1 else Poly([(term, factor * other) for term, factor in self.terms.items()])
-        if other.constant is not None:
-            return self * other.constant
-        if self.constant is not None:
-            return other * self.constant
+        other = Poly.of(other)
+        if self.constant is not None and other.constant is not None:
+            return _constant(self.constant * other.constant)
+        return self if other.constant == 1 else _collect(self._times(other))
+
+    def _times(self, other: Poly) -> list[tuple[Term, int]]:
+        if (number := other.constant) is not None:
+            return [(term, factor * number) for term, factor in self.terms.items()]
         assert not (self.variables and other.variables), "an index is affine in its variables"
-        return Poly(
+        return [
             ((v or w, tuple(sorted(s + t))), a * b)
             for (v, s), a in self.terms.items()
             for (w, t), b in other.terms.items()
-        )
+        ]
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -144,7 +150,7 @@ class Poly:
                 whole.append(((variable, left), factor // number))
                 factor %= number
             rest.append(((variable, own), factor))
-        return Poly(whole), Poly(rest)
+        return _collect(whole), _collect(rest)
 
     def is_below(self, size: Poly) -> bool:
         """Whether this provably lies in [0, size)."""
@@ -173,7 +179,7 @@ class Poly:
         """The largest value, given that no variable is negative; None where it has no closed form."""
         parts = []
         for (variable, symbols), factor in self.terms.items():
-            part = Poly([((None, symbols), factor)])
+            part = Poly({(None, symbols): factor})
             if isinstance(variable, Quotient):
                 high = variable.numerator.upper_bound
                 if high is None or not variable.numerator.is_nonnegative or (high // variable.divisor).variables:
@@ -197,28 +203,38 @@ class Poly:
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
-        return frozenset([axis for v in self.leaves for axis in ((v,) if isinstance(v, Axis) else v.value.axes)])
+        found: set[Axis] = set()
+        for v, _ in self.terms:
+            if isinstance(v, Axis):
+                found.add(v)
+            elif v:
+                found |= v.numerator.axes if isinstance(v, Quotient) else v.value.axes
+        return frozenset(found)
 
     def stride(self, variable: Variable) -> Poly:
-        return Poly(((None, symbols), factor) for (v, symbols), factor in self.terms.items() if v == variable)
+        return Poly({(None, symbols): factor for (v, symbols), factor in self.terms.items() if v == variable})
 
     def substitute(self, replacements: Mapping[Any, Poly]) -> Poly:
         """Replace axes, indirect indices and symbols, and simplify again."""
         terms, changed = [], False
         for term, factor in self.terms.items():
             variable, symbols = term
-            if not (symbols or variable in replacements or isinstance(variable, Quotient)):
+            if isinstance(variable, Quotient):
+                part = variable.numerator.substitute(replacements) // variable.divisor.substitute(replacements)
+            elif variable in replacements:
+                part = replacements[variable]
+            elif symbols:
+                part = Poly.of(variable or 1)
+            else:
                 terms.append((term, factor))
                 continue
-            part, changed = Poly.of(factor), True
-            if isinstance(variable, Quotient):
-                part *= variable.numerator.substitute(replacements) // variable.divisor.substitute(replacements)
-            elif variable:
-                part = (replacements[variable] if variable in replacements else Poly.of(variable)) * factor
             for symbol in symbols:
                 part *= replacements.get(symbol, Poly.of(symbol))
-            terms += part.terms.items()
-        return Poly(terms) if changed else self
+            if len(self.terms) == 1:
+                return part * factor
+            terms += part._times(_constant(factor))
+            changed = True
+        return _collect(terms) if changed else self
 
     def evaluate(self, lookup: Callable[[Any], Any]) -> Any:
         """The value, given that of each symbol, axis and indirect index: numbers or tensors."""
@@ -235,24 +251,35 @@ class Poly:
     @cached_property
     def hint(self) -> int:
         """A size's value for the example inputs."""
-        return self.evaluate(lambda symbol: symbol.hint)
+        return self.evaluate(lambda symbol: symbol.hint) if self.constant is None else self.constant
+
+
+def _collect(terms: Iterable[tuple[Term, int]]) -> Poly:
+    sums: dict[Term, int] = {}
+    for term, factor in terms:
+        sums[term] = sums.get(term, 0) + factor
+    return Poly({term: factor for term, factor in sums.items() if factor} if 0 in sums.values() else sums)
 
 
 @lru_cache(maxsize=4096)
 def _constant(n: int) -> Poly:
-    return Poly([(_CONSTANT, n)])
+    return _collect([(_CONSTANT, n)])
 
 
-ZERO, ONE = Poly(), Poly.of(1)
+ZERO, ONE = Poly.of(0), Poly.of(1)
 Index = tuple[Poly, ...]
 
 
 def total(parts: Iterable[Poly]) -> Poly:
-    return Poly([term for part in parts for term in part.terms.items()])
+    return _collect([term for part in parts for term in part.terms.items()])
 
 
 def product(sizes: Iterable[Poly]) -> Poly:
     return math.prod(sizes, start=ONE)
+
+
+def axes_of(polys: Iterable[Poly]) -> frozenset[Axis]:
+    return frozenset().union(*[poly.axes for poly in polys])
 
 
 def extent_of(axes: Iterable[Axis]) -> Poly:
@@ -260,7 +287,7 @@ def extent_of(axes: Iterable[Axis]) -> Poly:
 
 
 def dot(index: Sequence[Poly], strides: Sequence[Poly]) -> Poly:
-    return total(i * stride for i, stride in zip(index, strides, strict=True))
+    return _collect([term for i, stride in zip(index, strides, strict=True) for term in i._times(stride)])
 
 
 def flatten(index: Sequence[Poly], shape: Sequence[Poly]) -> Poly:
@@ -313,4 +340,4 @@ def _gcd(a: Poly, b: Poly) -> Poly:
     for symbol in next(iter(b.terms))[1]:
         if all(_without(symbols, (*common, symbol)) is not None for _, symbols in a.terms):
             common += (symbol,)
-    return Poly([((None, common), number)])
+    return Poly({(None, common): number})

@@ -6,13 +6,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from operator import mul
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from fxpasses.fusion.caching import cached_property
 from fxpasses.fusion.index import Axis, Index, Poly, size, total
+from fxpasses.passes.values import is_static
 
 HALVES = (torch.float16, torch.bfloat16)
 Mask = tuple[Poly, ...]  # true where none of them is negative
@@ -37,8 +39,8 @@ def position_type(extent: Poly) -> torch.dtype:
 def span_of(node: Node) -> Poly:
     """The number of elements from a tensor's first to its last in memory."""
     x = val(node)
-    if all(type(n) is int for n in (*x.shape, *x.stride())):
-        return Poly.of(sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True)) + 1)
+    if is_static(x):
+        return Poly.of(sum(map(mul, x.shape, x.stride())) - sum(x.stride()) + 1)
     return total((n - 1) * stride for n, stride in zip(shape_of(node), strides_of(node), strict=True)) + 1
 
 
@@ -55,12 +57,13 @@ class Access:
         return val(self.tensor).dtype
 
     @cached_property
+    def elements(self) -> int:
+        """How many the whole iteration space touches."""
+        return min(math.prod([axis.extent.hint for axis in self.address.axes]), span_of(self.tensor).hint)
+
+    @property
     def bytes(self) -> int:
-        """How much of the tensor the whole iteration space touches."""
-        return (
-            min(math.prod(axis.extent.hint for axis in self.address.axes), span_of(self.tensor).hint)
-            * self.dtype.itemsize
-        )
+        return self.elements * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Reduction:
     axes: frozenset[Axis]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # never changed, but a frozen one takes several times as long to make
 class Value:
     """`op` is a row of the operator table, or one of these, with `attr`:
 
@@ -174,15 +177,15 @@ def inputs_of(work: Iterable[Value | Store]) -> list[Value]:
     return [value for item in work for value in ((item.value,) if isinstance(item, Store) else item.args)]
 
 
-def reachable(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda value: False) -> list[Value]:
+def reachable(roots: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Value]:
     """The values that `roots` depend on, operands first. Those where `stop` holds are listed but not looked into."""
     order: dict[Value, None] = {}
-    stack: list[tuple[Any, Iterator[Value]]] = [(None, iter(list(roots)))]
+    stack: list[tuple[Any, Iterator[Value]]] = [(None, iter(roots))]
     while stack:
         for value in stack[-1][1]:
             if value in order:
                 continue
-            if value.args and not stop(value):
+            if value.args and not (stop and stop(value)):
                 stack.append((value, iter(value.args)))
                 break
             order[value] = None
@@ -193,7 +196,7 @@ def reachable(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda val
 
 def lead_access(accesses: Iterable[Access]) -> Access:
     """The access that sets the order of the loops: the first of those that cover the most elements."""
-    return max(accesses, key=lambda access: access.bytes // access.dtype.itemsize)
+    return max(accesses, key=lambda access: access.elements)
 
 
 def memory_order(axes: Iterable[Axis], lead: Access) -> tuple[Axis, ...]:

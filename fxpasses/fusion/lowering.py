@@ -7,15 +7,17 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fxpasses._torch import size_hint
 from fxpasses.fusion.builder import Builder, Number
 from fxpasses.fusion.index import ZERO, Index, Indirect, Poly, dot, flatten, size
 from fxpasses.fusion.ir import Access, Mask, Value, shape_of, strides_of, val
+from fxpasses.passes.operators import named_arguments
 
 
 class Kind(Enum):
@@ -55,13 +57,39 @@ def call_of(node: Node) -> Node:
 
 
 def arguments(call: Node) -> list[Any]:
-    args, kwargs = call.args, call.kwargs
-    return [*args, *[kwargs.get(name, default) for name, default in _parameters(call.target)[len(args) :]]]
+    return list(named_arguments(call).values())
 
 
-@cache
-def _parameters(target: Any) -> list[tuple[str, Any]]:
-    return [(argument.name, argument.default_value) for argument in target._schema.arguments]
+class Operation(NamedTuple):
+    """A fusible node's call, read once."""
+
+    call: Node
+    rule: Rule
+    arguments: list[Any]
+    operands: list[Node]  # the tensors whose elements it reads, once for each mention
+
+    @staticmethod
+    def of(node: Node) -> Operation:
+        call = call_of(node)
+        rule, args = RULES[call.target], arguments(call)
+        items: list[Any] = []
+        for position, arg in enumerate(args):
+            if position != rule.ignores:
+                items += arg if isinstance(arg, (list, tuple)) else (arg,)
+        return Operation(call, rule, args, [item for item in items if isinstance(item, Node) and is_tensor(item)])
+
+
+def _units(node: Node) -> list[tuple[int, Poly]]:
+    """The dimensions that broadcast, and their sizes: 1, or a formula such as `n - (n + 1) // 2` that is 1 now."""
+    return [(d, size(n)) for d, n in enumerate(val(node).shape) if (n if type(n) is int else size(n).hint) == 1]
+
+
+class Memo:
+    """What is asked about each node many times. It holds for as long as the graph does not change."""
+
+    def __init__(self) -> None:
+        self.operation, self.units = cache(Operation.of), cache(_units)
+        self.elements = cache(lambda node: size_hint(val(node).numel()))
 
 
 def is_tensor(arg: Any) -> bool:
@@ -107,8 +135,10 @@ class Seeds:
 class Lowering:
     """Computes nodes from those `in_memory`, which it loads, and from those it was told are `local`."""
 
-    def __init__(self, in_memory: Container[Node], shared: Container[Node], seeds: Seeds, device_type: str) -> None:
-        self.build = Builder()
+    def __init__(
+        self, in_memory: Container[Node], shared: Container[Node], memo: Memo, seeds: Seeds, device_type: str
+    ) -> None:
+        self.build, self.memo = Builder(), memo
         self.in_memory, self.shared, self.seeds, self.device_type = in_memory, shared, seeds, device_type
         self.local: dict[Node, Value] = {}
         self.visited: dict[Node, None] = {}
@@ -133,10 +163,10 @@ class Lowering:
 
     def compute(self, node: Node, index: Index, mask: Mask = ()) -> Value:
         """One element of `node`. A reduction takes an index into its input."""
-        call = call_of(node)
-        value = RULES[call.target].lower(Site(self, node, index, mask), *arguments(call))
+        (call, rule, args, _), dtype = self.memo.operation(node), val(node).dtype
+        value = rule.lower(Site(self, self.build, node, dtype, index, mask), *args)
         self.visited[call] = None
-        return self.build.cast(value, val(node).dtype)
+        return self.build.cast(value, dtype)
 
 
 @dataclass(slots=True)
@@ -144,17 +174,11 @@ class Site:
     """The element that a rule is asked for. Where `mask` is false it is not used, and `index` may be out of range."""
 
     lowering: Lowering
+    build: Builder
     node: Node
+    dtype: torch.dtype
     index: Index
     mask: Mask
-
-    @property
-    def build(self) -> Builder:
-        return self.lowering.build
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return val(self.node).dtype
 
     @property
     def result(self) -> Any:
@@ -162,22 +186,23 @@ class Site:
         return self.node.args[1] if self.node.target is operator.getitem else 0
 
     def read(self, node: Node, index: Any) -> Value:
-        # A size broadcasts if it is 1, and a formula such as `n - (n + 1) // 2` may be.
-        pairs = zip(index, shape_of(node), strict=True)
-        index = tuple([i if n.hint != 1 else ZERO if n.constant else i % n for i, n in pairs])
-        return self.lowering.read(node, index, self.mask)
+        index = list(index)
+        for d, n in self.lowering.memo.units(node):
+            index[d] = ZERO if n.constant else index[d] % n
+        return self.lowering.read(node, tuple(index), self.mask)
 
     def operand(self, arg: Node | Number, dtype: torch.dtype | None = None) -> Value:
         """A tensor broadcast to this element, a run-time number or a constant."""
         dtype = dtype or self.dtype
         if not isinstance(arg, Node):
             return self.build.const(arg, dtype)
-        if isinstance(val(arg), torch.Tensor):
-            return self.build.cast(self.read(arg, self.index[len(self.index) - val(arg).ndim :]), dtype)
-        if isinstance(val(arg), Number):
-            return self.build.const(val(arg), dtype)
-        own = torch.float64 if isinstance(val(arg), torch.SymFloat) else torch.int64
-        return self.build.cast(self.build.make("scalar", own, attr=(val(arg).node.expr, val(arg).node.hint)), dtype)
+        x = val(arg)
+        if isinstance(x, torch.Tensor):
+            return self.build.cast(self.read(arg, self.index[len(self.index) - x.ndim :]), dtype)
+        if isinstance(x, Number):
+            return self.build.const(x, dtype)
+        own = torch.float64 if isinstance(x, torch.SymFloat) else torch.int64
+        return self.build.cast(self.build.make("scalar", own, attr=(x.node.expr, x.node.hint)), dtype)
 
     def within(self, mask: Mask, inside: Callable[[Site], Value], outside: Value) -> Value:
         """`inside`'s value where `mask` holds; it loads nothing elsewhere."""

@@ -49,7 +49,7 @@ class _Partitioner:
         self.last_mutation = -1
 
     def lowering(self) -> Lowering:
-        return Lowering(self.roles, self.roles.shared, self.seeds, self.device_type)
+        return Lowering(self.roles, self.roles.shared, self.roles.memo, self.seeds, self.device_type)
 
     def schedule(self) -> Schedule:
         roles, updates = self.roles, set(self.roles.updates)

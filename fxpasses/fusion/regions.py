@@ -31,10 +31,11 @@ def build_region(group: Group, stored: Container[Node], lowering: Lowering) -> R
         unread = next(m.node for m in group.reductions if (m.span, m.reduced) == (group.span, region.reduced))
         region = replace(region, stores=(*stores, every[unread]))
     if not region.reduced:  # a member that is not stored has no say in the order of the loops
-        region = replace(region, axes=memory_order(region.axes, lead_access(region.accesses)))
+        axes = memory_order(region.axes, lead_access(region.accesses))
+        region = region if axes == region.axes else replace(region, axes=axes)
     roundings = list(filter(_is_rounding, region.values))
     region = without_waiting(region, lowering.build, _stored(region))
-    region = _finish(replace(region, held=_choose_held(region)), roundings, lowering.build)
+    region = _finish(region, _choose_held(region), roundings, lowering.build)
     return unrolled(region, lowering.build)
 
 
@@ -44,14 +45,18 @@ def _is_rounding(value: Value) -> bool:
 
 def _choose_held(region: Region) -> tuple[Value, ...]:
     """The fewest bytes an element from which later phases can work; among equals, those that leave least to redo."""
+    if len(region.phases) < 2:
+        return ()
     everywhere, reduced = frozenset(region.axes), region.reduced
+    first, *later = map(inputs_of, region.phases)
+    computed_first = reachable(first, lambda v: v.axes.isdisjoint(reduced))
 
     def outcome(chosen: set[Value]) -> tuple[tuple[int, int], dict[Value, None], list[Value]]:
-        seen: set[Value] = set()
+        seen = set(computed_first)
         held: dict[Value, None] = {}
         redone = []
-        for phase in region.phases:
-            needed = reachable(inputs_of(phase), lambda v: (v in chosen and v in seen) or v.axes.isdisjoint(reduced))
+        for inputs in later:
+            needed = reachable(inputs, lambda v: (v in chosen and v in seen) or v.axes.isdisjoint(reduced))
             for value in needed:
                 if value in seen and value.axes == everywhere:
                     if value in chosen or value.op == "load":
@@ -75,9 +80,9 @@ def _choose_held(region: Region) -> tuple[Value, ...]:
     return tuple(held)
 
 
-def _finish(region: Region, roundings: list[Value], build: Builder) -> Region:
+def _finish(region: Region, held: tuple[Value, ...], roundings: list[Value], build: Builder) -> Region:
     stored = _stored(region)
-    _settle_roundings(region, stored, roundings)
+    _settle_roundings([*filter(_is_rounding, region.values), *roundings], stored, held)
     approximable = _approximable(region)
     removed = {value for value in region.values if _is_rounding(value) and not value.attr.kept}
 
@@ -90,13 +95,13 @@ def _finish(region: Region, roundings: list[Value], build: Builder) -> Region:
 
     # A gradient that is rounded only to wait on chip is summed before that: parameters' gradients gain accuracy.
     first_sums: dict[Value, Value] = {}
-    if late := {v for v in region.held if _is_rounding(v) and not (v.stage or v in stored) and _is_linear(region, v)}:
+    if late := {v for v in held if _is_rounding(v) and not (v.stage or v in stored) and _is_linear(region, v)}:
         sums = [value for value in region.reductions if value.stage == 1]
         unrounded = build.rewrite(sums, partial(change, removed | late))
         first_sums = {value: unrounded[value] for value in sums}
     new = build.rewrite((store.value for store in region.stores), partial(change, removed))
     stores = tuple(replace(store, value=new[store.value]) for store in region.stores)
-    return replace(region, stores=stores, held=tuple(dict.fromkeys(new[value] for value in region.held)))
+    return replace(region, stores=stores, held=tuple(dict.fromkeys(new[value] for value in held)))
 
 
 def _is_linear(region: Region, source: Value) -> bool:
@@ -119,13 +124,13 @@ def _stored(region: Region) -> set[Value]:
     return stored.union(*(value.args for value in region.values if value.op != "cast"))
 
 
-def _settle_roundings(region: Region, stored: set[Value], roundings: list[Value]) -> None:
+def _settle_roundings(roundings: list[Value], stored: set[Value], held: tuple[Value, ...]) -> None:
     """A removable rounding stays if its result goes to memory. The first region to compute it decides for all."""
-    for value in [*filter(_is_rounding, region.values), *roundings]:
+    for value in roundings:
         mark = value.attr
         if value in stored and not mark.kept:
             mark.kept, mark.reason = True, "its result is stored"
-        elif value in region.held and mark.kept is None:
+        elif value in held and mark.kept is None:
             mark.kept, mark.reason = True, "its result waits on chip, in this type, between two phases of a kernel"
         elif mark.kept is None:
             mark.kept, mark.reason = False, "its result never leaves the kernel"

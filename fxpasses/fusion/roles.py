@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from fxpasses._torch import size_hint
 from fxpasses.fusion.ir import span_of, val
-from fxpasses.fusion.lowering import MAX_TILE, RULES, Kind, arguments, call_of
+from fxpasses.fusion.lowering import MAX_TILE, RULES, Kind, Memo, Operation, call_of
 from fxpasses.fusion.offsets import with_visible_offsets
 from fxpasses.fusion.operators import OPERATORS
 from fxpasses.fusion.rules.views import divides_index
 from fxpasses.fusion.support import NUMBERS, why_not_fused
 from fxpasses.passes.aliasing import UNSEEN_WRITE
+from fxpasses.passes.values import is_static
 
 aten = torch.ops.aten
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
@@ -32,24 +31,12 @@ MAX_DIVISIONS = 6  # each reshape that divides an index can double the length of
 MAX_VIEWS = 16  # in a row; a view is never a root, so ATen makes the next one
 
 
-@dataclass(frozen=True)
-class _Tree:
+class _Tree(NamedTuple):
     leaves: frozenset[Node]
     operators: int = 0
     depth: int = 0
     dear: bool = False  # it gathers, or calls a slow function
     divisions: int = 0
-
-
-def operands(node: Node) -> list[Node]:
-    """The tensors whose elements a fusible node reads, once for each mention."""
-    call = call_of(node)
-    found: list[Node] = []
-    ignored = RULES[call.target].ignores
-    for position, arg in enumerate(arguments(call)):
-        if position != ignored:
-            found += [item for item in (arg if isinstance(arg, list | tuple) else (arg,)) if isinstance(item, Node)]
-    return [source for source in found if isinstance(val(source), torch.Tensor)]
 
 
 def input_symbols(graph: Graph) -> dict[Any, tuple[Node, str | None, int]]:
@@ -83,12 +70,17 @@ class Roles:
         self.roots: set[Node] = set()
         self.shared: set[Node] = set()  # with more than one reader, looking through casts and views
         self.leaves: dict[Node, frozenset[Node]] = {}
-        self._operands = cache(operands)
+        self.memo = Memo()
         self._classify(graph, device_type)
         for node in with_visible_offsets(graph, self.reasons):
             if self.kinds.pop(node, None):
                 self.reasons[node] = "a view counts from the start of its result's storage"
         self._separate_updates(graph)
+        self._casts = {node for node in self.kinds if node.target in CASTS}
+        # Views and widening casts: storing their source is never worse.
+        self._transparent = {node for node, kind in self.kinds.items() if kind is Kind.VIEW} | {
+            node for node in self._casts if val(node).dtype.itemsize > val(self._source(node)).dtype.itemsize
+        }
         self._choose_roots(graph)
 
     def __contains__(self, node: object) -> bool:
@@ -106,11 +98,12 @@ class Roles:
         return chain
 
     def _classify(self, graph: Graph, device_type: str) -> None:
+        is_known = cache(self._is_known)
         for node in graph.nodes:
             if not node.op.startswith("call"):
                 continue
             x = node.meta.get("val")
-            if isinstance(x, NUMBERS) and not free_unbacked_symbols(x) and self._is_known(node):
+            if isinstance(x, NUMBERS) and not free_unbacked_symbols(x) and is_known(node):
                 self.numbers.add(node)
                 continue
             call = call_of(node)
@@ -118,7 +111,7 @@ class Roles:
                 self.kinds[node] = self.kinds[call]
             elif reason := why_not_fused(node, device_type) or self.reasons.get(call):
                 self.reasons[node] = reason
-            elif not all(map(self._is_known, (node, *node.all_input_nodes))):
+            elif not all(map(is_known, (node, *node.all_input_nodes))):
                 self.reasons[node] = "a size cannot be read from the inputs"
             elif RULES[node.target].kind is Kind.VIEW and len(self._chain(node.all_input_nodes[0])) > MAX_VIEWS:
                 self.reasons[node] = f"it follows {MAX_VIEWS} other views"
@@ -127,7 +120,7 @@ class Roles:
 
     def _is_known(self, node: Node) -> bool:
         x = val(node)
-        if isinstance(x, torch.Tensor) and set(map(type, (*x.shape, *x.stride(), x.storage_offset()))) == {int}:
+        if isinstance(x, torch.Tensor) and is_static(x) and type(x.storage_offset()) is int:
             return True
         return all(symbol in self.symbols for symbol in free_symbols(x))
 
@@ -138,7 +131,8 @@ class Roles:
 
     def _separate_updates(self, graph: Graph) -> None:
         """A copy into an input fuses if it can wait until the end: nothing that follows sees or changes its tensors."""
-        copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+        if not (copies := graph.find_nodes(op="call_function", target=aten.copy_.default)):
+            return
         written = Counter(self._storage(copy.args[0]) for copy in copies)
         aliased = {self._storage(node) for node in self.reasons if self._storage(node) is not node}
         seen_later: set[Node] = set()
@@ -162,18 +156,13 @@ class Roles:
                 seen_later.update(map(self._storage, node.all_input_nodes))
         self.updates.reverse()
 
-    def _is_cast(self, node: Node) -> bool:
-        return node in self.kinds and node.target in CASTS
-
-    def _is_transparent(self, node: Node) -> bool:
-        """Views and widening casts: storing their source is never worse."""
-        widens = self._is_cast(node) and val(node).dtype.itemsize > val(self._operands(node)[0]).dtype.itemsize
-        return widens or self.kinds.get(node) is Kind.VIEW
+    def _source(self, node: Node) -> Node:
+        return self.memo.operation(node).operands[0]
 
     def _choose_roots(self, graph: Graph) -> None:
         readers: dict[Node, float] = defaultdict(float)  # how often each element is read
-        fanout: Counter[Node] = Counter()
-        reach: Counter[Node] = Counter()  # the most elements of any node that inlines it
+        fanout: dict[Node, int] = defaultdict(int)
+        reach: dict[Node, int] = defaultdict(int)  # the most elements of any node that inlines it
         broadcast: set[Node] = set()
         live: set[Node] = set(self.updates)
         since_mutation: set[Node] = set()
@@ -185,73 +174,76 @@ class Roles:
                     sources += map(self.base, since_mutation)
                     since_mutation = set()
                 live.update(sources)
-                fanout.update(sources)
+                for source in sources:
+                    fanout[source] += 1
                 self.roots.update(source for source in sources if source in self.kinds)
             elif node in live and node in self.kinds:
                 since_mutation.discard(node)
-                rule = RULES[call_of(node).target]
+                operation = self.memo.operation(node)
+                rule = operation.rule
                 if rule.kind is Kind.REDUCTION or node.target is aten.copy_.default:
                     self.roots.add(node)
                 inlined = node not in self.roots
-                own_elements = size_hint(val(node).numel())
+                own_elements = self.memo.elements(node)
                 elements = max(own_elements, reach[node] * inlined)
-                passes_on = inlined and node in broadcast and self._is_transparent(node)
-                own_readers = readers[node] if inlined and self._is_transparent(node) else 1
-                own_fanout = fanout[node] if rule.kind is Kind.VIEW or self._is_cast(node) else 1
-                for position, source in enumerate(self._operands(node)):
+                passes_on = inlined and node in broadcast and node in self._transparent
+                own_readers = readers[node] if inlined and node in self._transparent else 1
+                own_fanout = fanout[node] if rule.kind is Kind.VIEW or node in self._casts else 1
+                for position, source in enumerate(operation.operands):
                     live.add(source)
                     since_mutation.add(source)
-                    part = own_elements / size_hint(val(source).numel()) if rule.kind is Kind.VIEW else 1
+                    part = own_elements / self.memo.elements(source) if rule.kind is Kind.VIEW else 1
                     readers[source] += own_readers * min(part, 1)
                     fanout[source] += own_fanout
                     reach[source] = max(reach[source], elements)
-                    if passes_on or 4 * size_hint(val(source).numel()) <= own_elements:
+                    if passes_on or 4 * self.memo.elements(source) <= own_elements:
                         broadcast.add(source)
-                    if position == 0 and ((rereads := _rereads(node)) or node.target is aten.copy_.default):
-                        while self._is_transparent(source) and (rereads or not self._is_cast(source)):
-                            source = self._operands(source)[0]
+                    if position == 0 and ((rereads := _rereads(operation)) or node.target is aten.copy_.default):
+                        while source in self._transparent and (rereads or source not in self._casts):
+                            source = self._source(source)
                         self.roots.update([source] if source in self.kinds else [])
         self.shared = {node for node, count in fanout.items() if count > 1}
         nodes = [node for node in graph.nodes if node in live and node in self.kinds]
         self._limit_inlining(nodes, readers, reach, broadcast)
 
     def _limit_inlining(
-        self, nodes: list[Node], readers: dict[Node, float], reach: Counter[Node], broadcast: set[Node]
+        self, nodes: list[Node], readers: dict[Node, float], reach: dict[Node, int], broadcast: set[Node]
     ) -> None:
         trees: dict[Node, _Tree] = {}
         for node in nodes:
-            parts = [_Tree(frozenset([x])) if x in self else trees[x] for x in self._operands(node)]
-            tree = trees[node] = _Tree(
-                frozenset().union(*(part.leaves for part in parts)),
-                1 + sum(part.operators for part in parts) * (MAX_TILE if RULES[call_of(node).target].tiles else 1),
-                1 + max((part.depth for part in parts), default=0),
-                _is_dear(node) or any(part.dear for part in parts),
-                divides_index(node) + max((part.divisions for part in parts), default=0),
-            )
+            operation = self.memo.operation(node)
+            leaves: frozenset[Node] = frozenset()
+            operators, depth, dear, divisions = 0, 0, _is_dear(node.target), 0
+            for source in operation.operands:
+                part = _Tree(frozenset([source])) if source in self else trees[source]
+                leaves, operators, dear = leaves | part.leaves, operators + part.operators, dear or part.dear
+                depth, divisions = max(depth, part.depth), max(divisions, part.divisions)
+            operators *= MAX_TILE if operation.rule.tiles else 1
+            tree = trees[node] = _Tree(leaves, operators + 1, depth + 1, dear, divisions + divides_index(node))
             self.leaves[node] = tree.leaves
-            if self._is_transparent(node):
+            if node in self._transparent:
                 continue
             too_deep = tree.depth > (SOFT_DEPTH if val(node).dtype.itemsize < 4 else MAX_DEPTH)
             too_deep |= tree.divisions >= MAX_DIVISIONS
             too_large = too_deep or tree.operators > MAX_OPERATORS or len(tree.leaves) > MAX_LEAVES
-            elements = size_hint(val(node).numel())
+            elements = self.memo.elements(node)
             repeated = tree.dear and node in broadcast and elements >= MIN_TABLE and reach[node] >= MIN_TABLE_READS
-            if too_large or repeated or (readers[node] > 1 + 1e-6 and not _worth_recomputing(node, tree, reach[node])):
+            wasteful = readers[node] > 1 + 1e-6 and not _worth_recomputing(node, tree, elements, reach[node])
+            if too_large or repeated or wasteful:
                 self.roots.add(node)
 
 
-def _rereads(node: Node) -> bool:
-    rule = RULES[call_of(node).target]
-    return rule.rereads and not (rule.tiles and rule.tiles(*arguments(call_of(node))))
+def _rereads(operation: Operation) -> bool:
+    rule = operation.rule
+    return rule.rereads and not (rule.tiles and rule.tiles(*operation.arguments))
 
 
-def _is_dear(node: Node) -> bool:
-    name = getattr(node.target, "__name__", "").partition(".")[0]
+def _is_dear(target: Any) -> bool:
+    name = getattr(target, "__name__", "").partition(".")[0]
     return name in ("index", "gather", "index_select") or (name in OPERATORS and OPERATORS[name].cost >= 20)
 
 
-def _worth_recomputing(node: Node, tree: _Tree, reach: int) -> bool:
-    elements = size_hint(val(node).numel())
+def _worth_recomputing(node: Node, tree: _Tree, elements: int, reach: int) -> bool:
     read = sum(span_of(leaf).hint * val(leaf).dtype.itemsize for leaf in tree.leaves)
     cheap = read <= 1.25 * elements * val(node).dtype.itemsize or 4 * elements <= reach
     return cheap and tree.operators <= MAX_RECOMPUTED_OPERATORS

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from fxpasses.fusion.caching import cached_property
 from fxpasses.fusion.ir import Region, Store, val
 from fxpasses.fusion.roles import Roles
 

@@ -29,36 +29,38 @@ def why_not_fused(node: Node, device_type: str) -> str | None:
     rule = RULES.get(call.target)
     if rule is None:
         return "no kernel is generated for this operator"
-    if any("val" not in n.meta for n in (call, *call.all_input_nodes)):
+    sources = call.all_input_nodes
+    if any("val" not in n.meta for n in (call, *sources)):
         return "it has no shape metadata"
     results = call.meta["val"]
-    if isinstance(results, list | tuple) and any(user.target is not operator.getitem for user in call.users):
+    if not isinstance(results, (list, tuple)):
+        results = [results]
+    elif any(user.target is not operator.getitem for user in call.users):
         return "its results are used as a tuple"
-    for result in results if isinstance(results, list | tuple) else [results]:
+    for result in results:
         if reason := _unsuitable(result) or (result.device.type != device_type and f"it runs on {result.device.type}"):
             return reason
-    for source in call.all_input_nodes:
-        if reason := _unsuitable(source.meta["val"]):
+    for source in sources:
+        if reason := _unsuitable(x := source.meta["val"]):
             return reason
-        x = source.meta["val"]
         # A 0-dim CPU operand of an elementwise operator is passed by value.
         if isinstance(x, torch.Tensor) and x.device.type != device_type and (x.ndim or rule.kind is not Kind.ELEMENT):
             return f"an operand is on {x.device.type}"
-    if any(isinstance(arg, complex) for arg in call.args):
+    if complex in map(type, call.args):
         return "it takes a complex number"
     return rule.refuse(call, *arguments(call)) if rule.refuse else None
 
 
 def _unsuitable(x: Any) -> str | None:
-    if not isinstance(x, (torch.Tensor, *NUMBERS)):
-        return f"it handles a {type(x).__name__}"
     if isinstance(x, torch.Tensor):
         if x.layout != torch.strided or x.is_neg():
             return "a tensor is not a plain strided one"
         if x.dtype not in DTYPES:
             return f"it handles {x.dtype}"
+        if type(count := x.numel()) is int and count:
+            return None
         if any(isinstance(n, int) and n == 0 for n in x.shape):
             return "a tensor is empty"
-        if type(x.numel()) is int:
-            return None
+    elif not isinstance(x, NUMBERS):
+        return f"it handles a {type(x).__name__}"
     return "a size depends on data" if free_unbacked_symbols(x) else None

@@ -14,6 +14,7 @@ from fxpasses._torch import OpOverload
 from fxpasses.passes.values import dense_strides, dim_order, same_layout, same_strides, tensor_of
 
 aten = torch.ops.aten
+_TO_COPY = aten._to_copy.default
 
 
 class Kind(Enum):
@@ -96,22 +97,27 @@ def kind_of(node: Node) -> Kind:
     return _kind(node.target)
 
 
+@cache
+def _defaults(target: Any) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in target._schema.arguments}
+
+
 def named_arguments(node: Node) -> dict[str, Any]:
     """An operator's arguments by their names in its schema, with defaults filled in."""
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
-    defaults = {argument.name: argument.default_value for argument in schema}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    arguments = (defaults := _defaults(node.target)).copy()
+    arguments.update(zip(defaults, node.args, strict=False), **node.kwargs)
+    return arguments
 
 
 def cast_source(node: Node) -> Node | None:
     """The operand of a cast in any spelling, or None if the node is none or changes the device or layout too."""
-    if node.op != "call_function" or _kind(node.target) is not Kind.CAST or not node.args:
+    if (node.target is not _TO_COPY and kind_of(node) is not Kind.CAST) or not (args := node.args):
         return None
-    source: Any = node.args[0]
+    source: Any = args[0]
     before, after = tensor_of(source), tensor_of(node)
     if before is None or after is None:
         return None
-    if node.target is aten._to_copy.default and node.kwargs.keys() == {"dtype"}:
+    if node.target is _TO_COPY and tuple(node.kwargs) == ("dtype",):
         return source
     arguments = named_arguments(node)
     if before.device != after.device or arguments.get("pin_memory"):

@@ -27,9 +27,14 @@ def dtype_of(node: Node) -> torch.dtype:
     return node.meta["val"].dtype
 
 
+def is_static(tensor: torch.Tensor) -> bool:
+    """Whether its sizes and strides are plain numbers."""
+    return torch.SymInt not in map(type, (*tensor.shape, *tensor.stride()))
+
+
 def same_strides(shape: Sequence[Any], first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether both place every element alike, which leaves out dimensions of size one and empty tensors."""
-    if all(type(a) is type(b) is int and a == b for a, b in zip(first, second, strict=True)):
+    if torch.SymInt not in map(type, (*first, *second)) and tuple(first) == tuple(second):
         return True
     sizes = [size_hint(size) for size in shape]
     return 0 in sizes or all(
@@ -60,7 +65,8 @@ def signature(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_nested:
             return id(value)
-        return value.dtype, value.device, signature(value.shape), signature(value.stride())
+        layout = (*value.shape, *value.stride())
+        return value.dtype, value.device, signature(layout) if torch.SymInt in map(type, layout) else layout
     if isinstance(value, (list, tuple)):
         return tuple([item if type(item) is int else signature(item) for item in value])
     if isinstance(value, SYMBOLIC):
@@ -89,6 +95,12 @@ class Inference:
         strides = tensor.stride() if strides is None else strides
         return empty_fake(self._mode, tensor.shape, strides, dtype or tensor.dtype, tensor.device)
 
+    def cast(self, value: Node, dtype: torch.dtype) -> torch.Tensor:
+        x = tensor_of(value)
+        if x is not None and is_static(x) and x.is_contiguous() and x.numel():  # it keeps its strides
+            return self.like(x, dtype)
+        return self.result(torch.ops.aten._to_copy.default, (value,), {"dtype": dtype})
+
     def result(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         values, named = map_arg((tuple(args), kwargs), lambda node: node.meta.get("val"))
         if not isinstance(op, OpOverload):  # getitem, or arithmetic on sizes
@@ -96,10 +108,9 @@ class Inference:
         key = op, signature(values), tuple(named), signature(tuple(named.values()))
         if _may_alias(op):
             return self._view(key, op, values, named)
-        if key not in self._results:
-            self._results[key] = self._run(op, values, named)
-            return self._results[key]
-        known = self._results[key]
+        if (known := self._results.get(key)) is None:
+            self._results[key] = result = self._run(op, values, named)
+            return result
         return self._copy(known) if isinstance(known, torch.Tensor) else map_aggregate(known, self._copy)
 
     def _view(self, key: Hashable, op: Any, values: Any, named: Any) -> Any:

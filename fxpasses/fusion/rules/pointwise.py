@@ -36,7 +36,7 @@ def _operands(site: Site, args: Any, packed: bool = False) -> list[Value]:
         return not isinstance(arg, Node) and (arg == 0 or torch.finfo(dtype).tiny <= abs(arg) <= torch.finfo(dtype).max)
 
     if not is_narrow(dtype) or (packed and all(map(keeps_precision, args))):
-        return [site.operand(arg) for arg in args]
+        return list(map(site.operand, args))
     return [
         site.build.cast(site.operand(arg), torch.float32)
         if is_tensor(arg) and keeps_precision(arg)
@@ -177,7 +177,7 @@ def _changes_device(node: Node, source: Node, *_: Any) -> str | None:
     refuse=_changes_device,
 )
 def _cast(site: Site, x: Node, *_: Any) -> Value:
-    return site.build.cast(site.read(x, site.index), site.dtype, removable_rounding(site.node))
+    return site.build.cast(site.lowering.read(x, site.index, site.mask), site.dtype, removable_rounding(site.node))
 
 
 lowers(aten.copy.default, aten.copy_.default, aten.fill.Scalar, aten.fill.Tensor, aten.full_like.default, ignores=0)(

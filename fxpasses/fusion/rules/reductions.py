@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from fxpasses.fusion.builder import is_narrow
-from fxpasses.fusion.index import Axis, extent_of, flatten, product
+from fxpasses.fusion.index import Axis, axes_of, extent_of, flatten, product
 from fxpasses.fusion.ir import Value, position_type, shape_of, val
 from fxpasses.fusion.lowering import Kind, Site, lowers, reduced_dims
 
@@ -23,7 +23,7 @@ def _reduction(whole: list[Any], along: list[Any], lower: Callable[..., Value], 
 
 
 def _axes(site: Site) -> frozenset[Axis]:
-    return frozenset().union(*(site.index[d].axes for d in reduced_dims(site.node)[1]))
+    return axes_of([site.index[d] for d in reduced_dims(site.node)[1]])
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
