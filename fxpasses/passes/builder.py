@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import re
+from functools import cache
 from typing import Any
 
 import torch
@@ -24,6 +26,12 @@ _NOT_INHERITED = frozenset(
     ("val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals", rounding.KEY, ORIGIN, PINNED, KEPT)
 )
 _CHANNELS_LAST = {torch.channels_last: [0, 2, 3, 1], torch.channels_last_3d: [0, 2, 3, 4, 1]}
+
+
+@cache
+def _name_for(op: Any) -> str:
+    """The name that FX would work out again for each node."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|\.", "_", op.__name__).lower()
 
 
 class Builder:
@@ -48,19 +56,20 @@ class Builder:
 
     def node(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: Any) -> Node:
         with self.graph.inserting_before(self._anchor):
-            node = self.graph.call_function(op, args, kwargs)
-        node.meta = {**self._provenance, "val": value}
+            node = self.graph.create_node("call_function", op, args, kwargs, _name_for(op))
+        node.meta.update(self._provenance, val=value)
         self.created.append(node)
         return node
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Node:
         return self.node(op, args, kwargs, self.inference.result(op, args, kwargs))
 
-    def cast(self, value: Node, dtype: torch.dtype, origin: Origin = "promotion") -> Node:
-        """A cast with a result of its own, or the value itself if it has that type."""
+    def cast(self, value: Node, dtype: torch.dtype, origin: Origin = "promotion", result: Any = None) -> Node:
+        """A cast with a result of its own, which is inferred unless given, or the value itself if it has that type."""
         if dtype_of(value) == dtype:
             return value
-        node = self(aten._to_copy.default, value, dtype=dtype)
+        result = self.inference.cast(value, dtype) if result is None else result
+        node = self.node(aten._to_copy.default, (value,), {"dtype": dtype}, result)
         node.meta[ORIGIN] = origin
         return node
 
@@ -100,7 +109,8 @@ class Builder:
 
     def replace(self, old: Node, new: Node) -> None:
         """Give the readers of `old` an equal value, and erase it."""
-        views = [user for user in old.users if kind_of(user) is Kind.VIEW]
+        moved = new.meta.get("val") is not old.meta.get("val")
+        views = [user for user in old.users if moved and kind_of(user) is Kind.VIEW]
         old.replace_all_uses_with(new)
         for key in (PINNED, "recompute") if new in self.created else (PINNED,):
             if key in old.meta:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch.fx import Graph, Node
@@ -94,28 +95,35 @@ class _Sweep:
 
     def __init__(self, graph: Graph, records: Records) -> None:
         self.graph, self.records = graph, records
-        self.build, self.aliasing = Builder(graph), Aliasing(graph)
+        self.build = Builder(graph)
         self.modified = False
         self._meets: dict[tuple[Node, torch.dtype], bool] = {}
         self._moved: dict[tuple[Node, torch.dtype, Origin], Node] = {}
         self._orphans: dict[Node, str] = {}  # casts and moves that may have lost their last reader, and why
 
+    @cached_property
+    def aliasing(self) -> Aliasing:
+        """Every edit asks it first. A sweep that finds nothing to remove, as the last one does, seldom needs it."""
+        return Aliasing(self.graph)
+
     def remove_exact_casts(self) -> bool:
         def lossless(partner: Node, source: Node, dtype: torch.dtype) -> bool:
             return can_skip(dtype_of(source), dtype_of(partner), dtype)
 
-        widenings: dict[tuple[Node, torch.dtype, int], Node] = {}
+        widenings: dict[tuple[Node, torch.dtype], Node] = {}
         for cast in list(self.graph.nodes):
             if (source := cast_source(cast)) is None:
                 continue
-            if dtype_of(source) == dtype_of(cast):
+            before, after = dtype_of(source), dtype_of(cast)
+            if before == after:
                 if returns_operand(cast, source) or self._can_stand_in(source, cast):
                     self._replace(cast, source, "it casts to the same type")
-            elif self._meets_partner(source, dtype_of(cast), lossless):
+            elif self._meets_partner(source, after, lossless):
                 self._bypass(cast, source, "the cast before it loses nothing")
-            elif holds(dtype_of(cast), dtype_of(source)):
-                first = widenings.setdefault((source, dtype_of(cast), self.aliasing.version(source, cast)), cast)
-                if first is not cast and not self.aliasing.memory(first).writes and self._can_stand_in(first, cast):
+            elif holds(after, before) and (first := widenings.setdefault((source, after), cast)) is not cast:
+                if self.aliasing.version(source, first) != self.aliasing.version(source, cast):
+                    widenings[source, after] = cast
+                elif not self.aliasing.memory(first).writes and self._can_stand_in(first, cast):
                     first.meta[ORIGIN] = _stronger(origin_of(first), origin_of(cast))
                     self._replace(cast, first, "an equal cast comes before it")
         return self._finish()
@@ -139,22 +147,20 @@ class _Sweep:
         """Whether a cast of `start` to `dtype`, moved up, arrives at a cast that it can skip."""
         pending = [start]
         while pending:  # not recursive: a chain of views can be thousands long
-            node = pending[-1]
-            operands = moved_operands(node)
-            # A copy that others read too would have to be made twice.
-            shared = kind_of(node) is Kind.COPY and not copy_shared and len(self._readers(node)) > 1
-            if (node, dtype) in self._meets:
-                pass
-            elif self.aliasing.memory(node).writes or shared:
-                self._meets[node, dtype] = False
-            elif (source := cast_source(node)) is not None:
-                self._meets[node, dtype] = dtype_of(source) != dtype_of(node) and is_partner(node, source, dtype)
+            if (node := pending.pop(), dtype) in self._meets:
+                continue
+            if (source := cast_source(node)) is not None:
+                meets = dtype_of(source) != dtype_of(node) and is_partner(node, source, dtype)
+            elif not (operands := moved_operands(node)):
+                meets = False
+            elif kind_of(node) is Kind.COPY and not copy_shared and len(self._readers(node)) > 1:
+                meets = False  # a copy that others read too would have to be made twice
             elif unseen := [operand for operand in operands if (operand, dtype) not in self._meets]:
-                pending += unseen
+                pending += [node, *unseen]
                 continue
             else:
-                self._meets[node, dtype] = any(self._meets[operand, dtype] for operand in operands)
-            pending.pop()
+                meets = any(self._meets[operand, dtype] for operand in operands)
+            self._meets[node, dtype] = meets and not self.aliasing.memory(node).writes
         return self._meets[start, dtype]
 
     def _bypass(self, cast: Node, source: Node, why: str) -> None:

@@ -19,6 +19,7 @@ from fxpasses.passes.records import PromotionRecord, Records, Site
 from fxpasses.passes.values import dtype_of, same_layout, tensor_of
 
 aten = torch.ops.aten
+_COMPUTING = (Kind.POINTWISE, Kind.REDUCTION, Kind.SELECT)
 _SCALAR_NAMES = ("other", "self")
 _MASK_NAMES = ("condition", "mask")
 
@@ -31,9 +32,7 @@ def promote_half_operators(
     for node in list(graph.nodes):
         if written_operands(node):
             build.forget_casts()
-        elif (
-            kind_of(node) in (Kind.POINTWISE, Kind.REDUCTION, Kind.SELECT) and _touches_half(node) and promotable(node)
-        ):
+        elif kind_of(node) in _COMPUTING and _touches_half(node) and promotable(node):
             modified |= _Promotion(build, node, math_mode(modes, node)).apply(records)
     return modified
 
@@ -46,7 +45,7 @@ def _results(node: Node) -> list[Any]:
 def _touches_half(node: Node) -> bool:
     values = _results(node) + [operand.meta.get("val") for operand in node.all_input_nodes]
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    if not any(tensor.dtype in HALF_TYPES for tensor in tensors) or not isinstance(values[0], torch.Tensor):
+    if {tensor.dtype for tensor in tensors}.isdisjoint(HALF_TYPES) or not isinstance(values[0], torch.Tensor):
         return False
     if any(tensor.layout != torch.strided or tensor.is_nested or tensor.is_complex() for tensor in tensors):
         return False
@@ -177,5 +176,7 @@ class _Promotion:
 
     def _deliver(self, result: Node, old: Node) -> None:
         expected = old.meta["val"]
-        narrowed = self.build.cast(result, expected.dtype, self.origin)
+        # The cast takes over the old value where it can, and the views of that value then stay as they are.
+        kept = expected if same_layout(result.meta["val"], expected) else None
+        narrowed = self.build.cast(result, expected.dtype, self.origin, kept)
         self.build.replace(old, self.build.restride(narrowed, expected))

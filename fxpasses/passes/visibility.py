@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import cache
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -22,24 +24,25 @@ def reasons_to_keep(graph: Graph, policy: str) -> dict[Node, str | None]:
     reasons: dict[Node, str | None] = {}
     needs_rounded: dict[Node, str | None] = {}  # why this value's readers need it rounded
     observed: dict[Node, str | None] = {}  # the same for a widened value, whose readers take any fp32 number
+    casts: dict[Node, Node] = {}  # and their sources
+    moves: dict[Node, list[Node]] = {}
     for node in reversed(graph.nodes):
-        source = cast_source(node)
-        if source is None and not moved_operands(node):
+        if source := cast_source(node):
+            casts[node] = source
+        elif operands := moved_operands(node):
+            moves[node] = operands
+        else:
             continue
-        needs_rounded[node] = observed[node] = (
-            "the user casts it" if node.meta.get(PINNED) and policy != "all" else None
-        )
+        needs = seen = "the user casts it" if node.meta.get(PINNED) and policy != "all" else None
         for reader in node.users:
-            if kind_of(reader) is Kind.METADATA:
-                continue
-            if node in moved_operands(reader):
-                needs, seen = needs_rounded[reader], observed[reader]
-            else:
-                seen = _seen_by(reader, node, policy)
-                needs = _needed_by(reader, node, policy, observed) or seen
-            needs_rounded[node], observed[node] = needs_rounded[node] or needs, observed[node] or seen
+            if node in moves.get(reader, ()):
+                needs, seen = needs or needs_rounded[reader], seen or observed[reader]
+            elif kind_of(reader) is not Kind.METADATA:
+                its_need, its_view = _demands(reader, node, policy, casts, observed)
+                needs, seen = needs or its_need or its_view, seen or its_view
+        needs_rounded[node], observed[node] = needs, seen
         if source is not None:
-            reasons[node] = _reason_of_its_own(node, source, policy) or needs_rounded[node]
+            reasons[node] = _reason_of_its_own(node, source, policy) or needs
     _keep_duplicates_of_kept(graph, reasons)
     return reasons
 
@@ -57,14 +60,21 @@ def _reason_of_its_own(cast: Node, source: Node, policy: str) -> str | None:
     return f"{_WRITERS[origin]} it" if policy == "promotion" and origin != "promotion" else None
 
 
-def _seen_by(reader: Node, value: Node, policy: str) -> str | None:
-    if how := observation(reader, value):
-        return f"the value is {how}"
-    if policy == "all":
-        return None
-    if cast_source(reader) is not None and origin_of(reader) == "user":
-        return "the user casts it"
-    return _stored_by(reader)
+def _demands(
+    reader: Node, value: Node, policy: str, casts: dict[Node, Node], observed: dict[Node, str | None]
+) -> tuple[str | None, str | None]:
+    """Why this reader needs the value rounded, and why it would if the value had been widened for it."""
+    how = observation(reader, value)
+    needs = seen = f"the value is {how}" if how else _stored_by(reader)
+    if not how and policy == "all":
+        seen = None
+    elif not how and reader in casts and origin_of(reader) == "user":
+        seen = "the user casts it"
+    if casts.get(reader) is value and widens(dtype_of(value), dtype_of(reader)):
+        if policy != "all" and (origin := origin_of(reader)) != "promotion":
+            return f"{_WRITERS[origin]} a cast that widens it", seen
+        return observed[reader], seen
+    return needs or f"{operator_name(reader.target) or reader.name} reads the value as it is stored", seen
 
 
 def _stored_by(reader: Node) -> str | None:
@@ -73,39 +83,33 @@ def _stored_by(reader: Node) -> str | None:
     return "the value is written in place" if written_operands(reader) else None
 
 
-def _needed_by(reader: Node, value: Node, policy: str, observed: dict[Node, str | None]) -> str | None:
-    if cast_source(reader) is value and widens(dtype_of(value), dtype_of(reader)):
-        origin = origin_of(reader)
-        if policy != "all" and origin != "promotion":
-            return f"{_WRITERS[origin]} a cast that widens it"
-        return observed[reader]
-    if how := observation(reader, value):
-        return f"the value is {how}"
-    return _stored_by(reader) or f"{operator_name(reader.target) or reader.name} reads the value as it is stored"
-
-
 def _keep_duplicates_of_kept(graph: Graph, reasons: dict[Node, str | None]) -> None:
     """torch's partitioner merges equal expressions and keeps the first node's meta, so they must share one fate."""
     if None not in reasons.values():
         return
-    number: dict[Node, int] = {}
-    numbers: dict[Hashable, int] = {}
+    first: dict[Node, Node] = {}  # the earliest node that is equal
+    expressions: dict[Hashable, Node] = {}
 
     def key(argument: object) -> Hashable:
         if isinstance(argument, Node):
-            return (number[argument],)
+            return first[argument]
         if isinstance(argument, (list, tuple)):
             return tuple(map(key, argument))
-        return argument if isinstance(argument, (int, float)) else signature(argument)
+        return argument if isinstance(argument, (int, float, torch.dtype)) else signature(argument)
 
     for node in graph.nodes:
-        pure = operator_name(node.target) and torch.Tag.nondeterministic_seeded not in node.target.tags
-        if node.op == "call_function" and (pure or getattr(node.target, "__module__", "") == "_operator"):
-            expression: Hashable = node.target, key(node.args), key(sorted(node.kwargs.items()))
-        else:
-            expression = node
-        number[node] = numbers.setdefault(expression, len(numbers))
-    kept = {number[cast]: reason for cast, reason in reasons.items() if reason is not None}
+        first[node] = node
+        if node.op == "call_function" and _is_pure(node.target):
+            named = frozenset([(name, key(argument)) for name, argument in node.kwargs.items()])
+            first[node] = expressions.setdefault((node.target, named, *map(key, node.args)), node)
+    kept = {first[cast]: reason for cast, reason in reasons.items() if reason is not None}
     for cast, reason in reasons.items():
-        if reason is None and number[cast] in kept:
-            reasons[cast] = f"it equals a rounding that stays: {kept[number[cast]]}"
+        if reason is None and first[cast] in kept:
+            reasons[cast] = f"it equals a rounding that stays: {kept[first[cast]]}"
+
+
+@cache
+def _is_pure(target: Any) -> bool:
+    if operator_name(target):
+        return torch.Tag.nondeterministic_seeded not in target.tags
+    return getattr(target, "__module__", "") == "_operator"
