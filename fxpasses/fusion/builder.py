@@ -31,7 +31,7 @@ class Builder:
                 args += tuple([leaf.value for leaf in _indirect_indices(polys)])
                 axes = axes_of(polys)
             for arg in args:
-                axes = axes | arg.axes if axes else arg.axes
+                axes = arg.axes if axes <= arg.axes else axes | arg.axes
                 stage = arg.stage if arg.stage > stage else stage
             if op == "reduce":
                 axes, stage = axes - attr.axes, stage + 1
@@ -130,7 +130,7 @@ def substituted(attr: Any, moved: Mapping[Any, Poly]) -> Any:
     if isinstance(attr, Reduction):
         return Reduction(attr.kind, substituted(attr.axes, moved))
     if isinstance(attr, frozenset):
-        return axes_of(axis.poly.substitute(moved) for axis in attr)
+        return axes_of(Poly.of(axis).substitute(moved) for axis in attr)
     if isinstance(attr, Access):
         mask = tuple(condition for condition in substituted(attr.mask, moved) if not condition.is_at_least_zero)
         return Access(attr.tensor, attr.address.substitute(moved), mask)

@@ -15,5 +15,6 @@ else:
         def __get__(self, instance: object, owner: type | None = None) -> Any:
             if instance is None:
                 return self
-            value = instance.__dict__[self.attrname] = self.func(instance)
+            value = self.func(instance)
+            object.__setattr__(instance, self.attrname, value)  # asking for `__dict__` would allocate one
             return value

@@ -240,15 +240,16 @@ def _dense(axes: list[Axis]) -> Poly:
 def _unify(first: Group, second: Group, addresses: list[tuple[Poly, Poly]]) -> tuple[Group, Group]:
     ours, theirs = first.span - second.span, second.span - first.span
     steps: Substitution = {}
-    while step := next(_matches(ours, theirs, addresses), None):
-        left, right = (axes_of([step.get(axis, axis.poly) for axis in axes]) for axes in (ours, theirs))
-        ours, theirs = left - right, right - left
-        steps = {axis: poly.substitute(step) for axis, poly in steps.items()} | step
+    while match := next(_matches(ours, theirs, addresses), None):
+        axis, new = match
+        ours, theirs = ((axes - {axis}) | new.axes if axis in axes else axes for axes in (ours, theirs))
+        ours, theirs, step = ours - theirs, theirs - ours, {axis: new}
+        steps = {old: poly.substitute(step) for old, poly in steps.items()} | step
         addresses = [(a.substitute(step), b.substitute(step)) for a, b in addresses] if ours and theirs else []
     return first.substitute(steps), second.substitute(steps)
 
 
-def _matches(ours: Axes, theirs: Axes, addresses: Iterable[tuple[Poly, Poly]]) -> Iterator[Substitution]:
+def _matches(ours: Axes, theirs: Axes, addresses: Iterable[tuple[Poly, Poly]]) -> Iterator[tuple[Axis, Poly]]:
     """Axes with the same stride are one axis, or one is the fast part of the other."""
     for a, b in addresses:
         for x in a.variables:
@@ -256,8 +257,8 @@ def _matches(ours: Axes, theirs: Axes, addresses: Iterable[tuple[Poly, Poly]]) -
                 if x in ours and y in theirs and a.stride(x) == b.stride(y):
                     assert isinstance(x, Axis) and isinstance(y, Axis)
                     if x.extent == y.extent:
-                        yield {y: Poly.of(x)}
+                        yield y, Poly.of(x)
                     elif x.extent.multiple_of(y.extent):
-                        yield {x: _split(x, y)}
+                        yield x, _split(x, y)
                     elif y.extent.multiple_of(x.extent):
-                        yield {y: _split(y, x)}
+                        yield y, _split(y, x)

@@ -36,10 +36,6 @@ class Axis:
     extent: Poly
     name: str = ""
 
-    @cached_property
-    def poly(self) -> Poly:
-        return Poly({(self, ()): 1})
-
 
 @dataclass(frozen=True)
 class Quotient:
@@ -74,8 +70,6 @@ class Poly:
             return x
         if isinstance(x, int):
             return _constant(x)
-        if isinstance(x, Axis):
-            return x.poly
         return Poly({(None, (x,)) if isinstance(x, Symbol) else (x, ()): 1})
 
     @cached_property
@@ -198,8 +192,11 @@ class Poly:
     @cached_property
     def leaves(self) -> tuple[Axis | Indirect, ...]:
         """The variables, looking inside quotients."""
-        nested = [v.numerator.leaves if isinstance(v, Quotient) else (v,) for v, _ in self.terms if v]
-        return tuple(dict.fromkeys([leaf for leaves in nested for leaf in leaves]))
+        found: list[Axis | Indirect] = []
+        for v, _ in self.terms:
+            if v:
+                found += v.numerator.leaves if isinstance(v, Quotient) else (v,)
+        return tuple(dict.fromkeys(found))
 
     @cached_property
     def axes(self) -> frozenset[Axis]:

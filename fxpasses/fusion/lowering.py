@@ -10,10 +10,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxpasses._torch import size_hint
 from fxpasses.fusion.builder import Builder, Number
 from fxpasses.fusion.index import ZERO, Index, Indirect, Poly, dot, flatten, size
 from fxpasses.fusion.ir import Access, Mask, Value, shape_of, strides_of, val
@@ -65,6 +64,7 @@ class Operation(NamedTuple):
 
     call: Node
     rule: Rule
+    dtype: torch.dtype
     arguments: list[Any]
     operands: list[Node]  # the tensors whose elements it reads, once for each mention
 
@@ -72,11 +72,10 @@ class Operation(NamedTuple):
     def of(node: Node) -> Operation:
         call = call_of(node)
         rule, args = RULES[call.target], arguments(call)
-        items: list[Any] = []
-        for position, arg in enumerate(args):
-            if position != rule.ignores:
-                items += arg if isinstance(arg, (list, tuple)) else (arg,)
-        return Operation(call, rule, args, [item for item in items if isinstance(item, Node) and is_tensor(item)])
+        read = args if rule.ignores is None else [*args[: rule.ignores], *args[rule.ignores + 1 :]]
+        mentioned: list[Node] = []
+        map_arg(read, mentioned.append)
+        return Operation(call, rule, val(node).dtype, args, list(filter(is_tensor, mentioned)))
 
 
 def _units(node: Node) -> list[tuple[int, Poly]]:
@@ -89,7 +88,6 @@ class Memo:
 
     def __init__(self) -> None:
         self.operation, self.units = cache(Operation.of), cache(_units)
-        self.elements = cache(lambda node: size_hint(val(node).numel()))
 
 
 def is_tensor(arg: Any) -> bool:
@@ -133,37 +131,35 @@ class Seeds:
 
 
 class Lowering:
-    """Computes nodes from those `in_memory`, which it loads, and from those it was told are `local`."""
+    """Computes the nodes that are `inlined`, and loads the others, unless it was told that they are `local`."""
 
     def __init__(
-        self, in_memory: Container[Node], shared: Container[Node], memo: Memo, seeds: Seeds, device_type: str
+        self, inlined: Container[Node], shared: Container[Node], memo: Memo, seeds: Seeds, device_type: str
     ) -> None:
         self.build, self.memo = Builder(), memo
-        self.in_memory, self.shared, self.seeds, self.device_type = in_memory, shared, seeds, device_type
+        self.inlined, self.shared, self.seeds, self.device_type = inlined, shared, seeds, device_type
         self.local: dict[Node, Value] = {}
         self.visited: dict[Node, None] = {}
-        self._read: dict[tuple[Node, Index, Mask], Value] = {}
+        self._read: dict[tuple[Node, Index, Mask], list[Value]] = {}
 
     def read(self, node: Node, index: Index, mask: Mask = ()) -> Value:
         if node in self.local:
             return self.local[node]
-        key = (node, index, mask)
-        if (value := self._read.get(key)) is None:
-            if node not in self.in_memory:
-                value = self.compute(node, index, mask)
+        if not (known := self._read.setdefault((node, index, mask), [])):  # hashing an index is dear: do it once
+            if node in self.inlined:
+                known.append(self.compute(node, index, mask))
             elif val(node).device.type != self.device_type:
-                value = self.build.make("scalar", val(node).dtype, attr=node)
+                known.append(self.build.make("scalar", val(node).dtype, attr=node))
             else:
-                value = self.load(Access(node, dot(index, strides_of(node)), mask))
-            self._read[key] = value
-        return value
+                known.append(self.load(Access(node, dot(index, strides_of(node)), mask)))
+        return known[0]
 
     def load(self, access: Access) -> Value:
         return self.build.make("load", access.dtype, attr=access)
 
     def compute(self, node: Node, index: Index, mask: Mask = ()) -> Value:
         """One element of `node`. A reduction takes an index into its input."""
-        (call, rule, args, _), dtype = self.memo.operation(node), val(node).dtype
+        call, rule, dtype, args, _ = self.memo.operation(node)
         value = rule.lower(Site(self, self.build, node, dtype, index, mask), *args)
         self.visited[call] = None
         return self.build.cast(value, dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container
+from collections.abc import Iterable
 
 import torch
 from torch.fx import Graph, Node
@@ -24,11 +24,11 @@ def _is_one_of(node: Node, *packets: object) -> bool:
     return getattr(node.target, "overloadpacket", None) in packets
 
 
-def with_visible_offsets(graph: Graph, in_aten: Container[Node]) -> set[Node]:
+def with_visible_offsets(graph: Graph, in_aten: Iterable[Node]) -> set[Node]:
     """`as_strided` counts from the start of the storage, as AOTAutograd does to rebuild a returned view of an input."""
     starts = [node for node in graph.output_node().all_input_nodes if _is_view(node)]
-    for node in graph.nodes:
-        if node in in_aten and _is_one_of(node, aten.as_strided, aten.as_strided_scatter):
+    for node in in_aten:
+        if _is_one_of(node, aten.as_strided, aten.as_strided_scatter):
             starts.append(node.all_input_nodes[0])
     found: set[Node] = set()
     for node in starts:

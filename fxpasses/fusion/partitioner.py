@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from fxpasses.fusion.bundles import bundle
 from fxpasses.fusion.crossing import uncrossed
 from fxpasses.fusion.groups import Group, member_for, merge
-from fxpasses.fusion.lowering import Kind, Lowering, Seeds
+from fxpasses.fusion.lowering import Kind, Lowering, Memo, Seeds
 from fxpasses.fusion.regions import build_region
 from fxpasses.fusion.roles import Roles, mutates
 from fxpasses.fusion.schedule import Call, Kernel, Schedule
@@ -40,7 +40,8 @@ def partition(gm: GraphModule, device_type: str = "cuda") -> Schedule:
 class _Partitioner:
     def __init__(self, gm: GraphModule, device_type: str) -> None:
         self.graph, self.device_type = gm.graph, device_type
-        self.roles = Roles(gm.graph, device_type)
+        self.memo = Memo()
+        self.roles = Roles(gm.graph, device_type, self.memo)
         self.seeds = Seeds()
         self.unit_of: dict[Node, _Unit] = {}
         self.order: dict[Node, int] = {}
@@ -49,7 +50,7 @@ class _Partitioner:
         self.last_mutation = -1
 
     def lowering(self) -> Lowering:
-        return Lowering(self.roles, self.roles.shared, self.roles.memo, self.seeds, self.device_type)
+        return Lowering(self.roles.inlined, self.roles.shared, self.memo, self.seeds, self.device_type)
 
     def schedule(self) -> Schedule:
         roles, updates = self.roles, set(self.roles.updates)
@@ -69,6 +70,7 @@ class _Partitioner:
                 stored.add(node)
         steps: list[Call | Kernel] = []
         for unit in units:
+            unit.needs.clear()  # or the units would form cycles, and wait for the collector
             if isinstance(unit.work, Call):
                 steps.append(unit.work)
             elif any(member.node in stored for member in unit.work.members):

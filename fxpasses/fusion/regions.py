@@ -70,7 +70,7 @@ def _choose_held(region: Region) -> tuple[Value, ...]:
     chosen: set[Value] = set()
     (size, work), held, redone = outcome(chosen)
     for value in dict.fromkeys(redone):
-        if _is_rounding(value) and value.attr.kept is False:
+        if value.dtype.itemsize > size or (_is_rounding(value) and value.attr.kept is False):
             continue
         cost, other, _ = outcome(chosen | {value})
         # Holding a value in half rounds it, which a few saved instructions are not worth.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from functools import cache
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
+from fxpasses._torch import size_hint
 from fxpasses.fusion.ir import span_of, val
 from fxpasses.fusion.lowering import MAX_TILE, RULES, Kind, Memo, Operation, call_of
 from fxpasses.fusion.offsets import with_visible_offsets
@@ -31,12 +33,34 @@ MAX_DIVISIONS = 6  # each reshape that divides an index can double the length of
 MAX_VIEWS = 16  # in a row; a view is never a root, so ATen makes the next one
 
 
+@dataclass(slots=True)
+class _Use:
+    """How a tensor is read."""
+
+    elements: int
+    readers: float = 0  # how often each element is read
+    fanout: int = 0
+    reach: int = 0  # the most elements of any node that inlines it
+    broadcast: bool = False
+
+
+class _Uses(dict[Node, _Use]):
+    def __missing__(self, node: Node) -> _Use:
+        use = self[node] = _Use(size_hint(val(node).numel()))
+        return use
+
+
 class _Tree(NamedTuple):
     leaves: frozenset[Node]
     operators: int = 0
     depth: int = 0
     dear: bool = False  # it gathers, or calls a slow function
     divisions: int = 0
+
+
+def _joined(a: _Tree, b: _Tree) -> _Tree:
+    depth, divisions = max(a.depth, b.depth), max(a.divisions, b.divisions)
+    return _Tree(a.leaves | b.leaves, a.operators + b.operators, depth, a.dear or b.dear, divisions)
 
 
 def input_symbols(graph: Graph) -> dict[Any, tuple[Node, str | None, int]]:
@@ -61,7 +85,7 @@ def mutates(node: Node) -> bool:
 
 
 class Roles:
-    def __init__(self, graph: Graph, device_type: str) -> None:
+    def __init__(self, graph: Graph, device_type: str, memo: Memo) -> None:
         self.symbols = input_symbols(graph)
         self.reasons: dict[Node, str] = {}  # of the calls left to ATen
         self.kinds: dict[Node, Kind] = {}  # of the fused nodes
@@ -70,22 +94,13 @@ class Roles:
         self.roots: set[Node] = set()
         self.shared: set[Node] = set()  # with more than one reader, looking through casts and views
         self.leaves: dict[Node, frozenset[Node]] = {}
-        self.memo = Memo()
         self._classify(graph, device_type)
         for node in with_visible_offsets(graph, self.reasons):
             if self.kinds.pop(node, None):
                 self.reasons[node] = "a view counts from the start of its result's storage"
         self._separate_updates(graph)
-        self._casts = {node for node in self.kinds if node.target in CASTS}
-        # Views and widening casts: storing their source is never worse.
-        self._transparent = {node for node, kind in self.kinds.items() if kind is Kind.VIEW} | {
-            node for node in self._casts if val(node).dtype.itemsize > val(self._source(node)).dtype.itemsize
-        }
-        self._choose_roots(graph)
-
-    def __contains__(self, node: object) -> bool:
-        """Whether a reader finds the node in memory, unless both end up in one region."""
-        return node in self.roots or node not in self.kinds
+        self._choose_roots(graph, memo)
+        self.inlined = self.kinds.keys() - self.roots  # computed again by each root that reads them
 
     def base(self, node: Node) -> Node:
         """The node that a chain of folded views starts from."""
@@ -109,7 +124,7 @@ class Roles:
             call = call_of(node)
             if call is not node and call in self.kinds and "val" in node.meta:
                 self.kinds[node] = self.kinds[call]
-            elif reason := why_not_fused(node, device_type) or self.reasons.get(call):
+            elif reason := why_not_fused(node, device_type, self.kinds) or self.reasons.get(call):
                 self.reasons[node] = reason
             elif not all(map(is_known, (node, *node.all_input_nodes))):
                 self.reasons[node] = "a size cannot be read from the inputs"
@@ -156,15 +171,13 @@ class Roles:
                 seen_later.update(map(self._storage, node.all_input_nodes))
         self.updates.reverse()
 
-    def _source(self, node: Node) -> Node:
-        return self.memo.operation(node).operands[0]
-
-    def _choose_roots(self, graph: Graph) -> None:
-        readers: dict[Node, float] = defaultdict(float)  # how often each element is read
-        fanout: dict[Node, int] = defaultdict(int)
-        reach: dict[Node, int] = defaultdict(int)  # the most elements of any node that inlines it
-        broadcast: set[Node] = set()
-        live: set[Node] = set(self.updates)
+    def _choose_roots(self, graph: Graph, memo: Memo) -> None:
+        casts = {node for node in self.kinds if node.target in CASTS}
+        # Views and widening casts: storing their source is never worse.
+        transparent = {node for node, kind in self.kinds.items() if kind is Kind.VIEW}
+        transparent.update(cast for cast in casts if _itemsize(cast) > _itemsize(cast.all_input_nodes[0]))
+        uses, updates = _Uses(), set(self.updates)
+        live: list[Node] = []
         since_mutation: set[Node] = set()
         for node in reversed(graph.nodes):
             if node in self.reasons or node.op == "output":
@@ -173,64 +186,57 @@ class Roles:
                     # What is read after a mutation, but defined before it, must be computed before it.
                     sources += map(self.base, since_mutation)
                     since_mutation = set()
-                live.update(sources)
-                for source in sources:
-                    fanout[source] += 1
-                self.roots.update(source for source in sources if source in self.kinds)
-            elif node in live and node in self.kinds:
+                for source in filter(self.kinds.__contains__, sources):
+                    uses[source].fanout += 1
+                    self.roots.add(source)
+            elif node in self.kinds and (node in uses or node in updates):
+                live.append(node)
+                operation, kind = memo.operation(node), self.kinds[node]
                 since_mutation.discard(node)
-                operation = self.memo.operation(node)
-                rule = operation.rule
-                if rule.kind is Kind.REDUCTION or node.target is aten.copy_.default:
+                since_mutation.update(operation.operands)
+                if kind is Kind.REDUCTION or node in updates:
                     self.roots.add(node)
-                inlined = node not in self.roots
-                own_elements = self.memo.elements(node)
-                elements = max(own_elements, reach[node] * inlined)
-                passes_on = inlined and node in broadcast and node in self._transparent
-                own_readers = readers[node] if inlined and node in self._transparent else 1
-                own_fanout = fanout[node] if rule.kind is Kind.VIEW or node in self._casts else 1
-                for position, source in enumerate(operation.operands):
-                    live.add(source)
-                    since_mutation.add(source)
-                    part = own_elements / self.memo.elements(source) if rule.kind is Kind.VIEW else 1
-                    readers[source] += own_readers * min(part, 1)
-                    fanout[source] += own_fanout
-                    reach[source] = max(reach[source], elements)
-                    if passes_on or 4 * self.memo.elements(source) <= own_elements:
-                        broadcast.add(source)
-                    if position == 0 and ((rereads := _rereads(operation)) or node.target is aten.copy_.default):
-                        while source in self._transparent and (rereads or source not in self._casts):
-                            source = self._source(source)
-                        self.roots.update([source] if source in self.kinds else [])
-        self.shared = {node for node, count in fanout.items() if count > 1}
-        nodes = [node for node in graph.nodes if node in live and node in self.kinds]
-        self._limit_inlining(nodes, readers, reach, broadcast)
+                own, inlined, view = uses[node], node not in self.roots, kind is Kind.VIEW
+                passes_on = inlined and node in transparent
+                for use in map(uses.__getitem__, operation.operands):
+                    part = own.elements / use.elements if view and own.elements < use.elements else 1
+                    use.readers += own.readers * part if passes_on else part
+                    use.fanout += own.fanout if view or node in casts else 1
+                    use.reach = max(use.reach, own.elements, own.reach * inlined)
+                    use.broadcast |= (passes_on and own.broadcast) or 4 * use.elements <= own.elements
+                if (rereads := _rereads(operation)) or (node in updates and operation.operands):
+                    source = operation.operands[0]
+                    while source in transparent and (rereads or source not in casts):
+                        source = memo.operation(source).operands[0]
+                    self.roots.update([source] if source in self.kinds else [])
+        self.shared = {node for node, use in uses.items() if use.fanout > 1}
+        self._limit_inlining(live[::-1], memo, transparent, uses)
 
-    def _limit_inlining(
-        self, nodes: list[Node], readers: dict[Node, float], reach: dict[Node, int], broadcast: set[Node]
-    ) -> None:
-        trees: dict[Node, _Tree] = {}
+    def _limit_inlining(self, nodes: list[Node], memo: Memo, transparent: set[Node], uses: _Uses) -> None:
+        trees: dict[Node, _Tree] = {}  # of the inlined nodes
         for node in nodes:
-            operation = self.memo.operation(node)
-            leaves: frozenset[Node] = frozenset()
-            operators, depth, dear, divisions = 0, 0, _is_dear(node.target), 0
-            for source in operation.operands:
-                part = _Tree(frozenset([source])) if source in self else trees[source]
-                leaves, operators, dear = leaves | part.leaves, operators + part.operators, dear or part.dear
-                depth, divisions = max(depth, part.depth), max(divisions, part.divisions)
+            operation = memo.operation(node)
+            parts = [trees.get(x) or _Tree(frozenset([x])) for x in operation.operands]
+            leaves, operators, depth, dear, divisions = reduce(_joined, parts or [_Tree(frozenset())])
             operators *= MAX_TILE if operation.rule.tiles else 1
-            tree = trees[node] = _Tree(leaves, operators + 1, depth + 1, dear, divisions + divides_index(node))
-            self.leaves[node] = tree.leaves
-            if node in self._transparent:
-                continue
-            too_deep = tree.depth > (SOFT_DEPTH if val(node).dtype.itemsize < 4 else MAX_DEPTH)
-            too_deep |= tree.divisions >= MAX_DIVISIONS
-            too_large = too_deep or tree.operators > MAX_OPERATORS or len(tree.leaves) > MAX_LEAVES
-            elements = self.memo.elements(node)
-            repeated = tree.dear and node in broadcast and elements >= MIN_TABLE and reach[node] >= MIN_TABLE_READS
-            wasteful = readers[node] > 1 + 1e-6 and not _worth_recomputing(node, tree, elements, reach[node])
-            if too_large or repeated or wasteful:
+            dear = dear or _is_dear(node.target)
+            tree = _Tree(leaves, operators + 1, depth + 1, dear, divisions + divides_index(node))
+            self.leaves[node] = leaves
+            if node not in self.roots and (node in transparent or _can_inline(node, tree, uses[node])):
+                trees[node] = tree
+            else:
                 self.roots.add(node)
+
+
+def _can_inline(node: Node, tree: _Tree, use: _Use) -> bool:
+    too_deep = tree.depth > (SOFT_DEPTH if _itemsize(node) < 4 else MAX_DEPTH) or tree.divisions >= MAX_DIVISIONS
+    too_large = too_deep or tree.operators > MAX_OPERATORS or len(tree.leaves) > MAX_LEAVES
+    repeated = tree.dear and use.broadcast and use.elements >= MIN_TABLE and use.reach >= MIN_TABLE_READS
+    return not (too_large or repeated) and (use.readers <= 1 + 1e-6 or _worth_recomputing(node, tree, use))
+
+
+def _itemsize(node: Node) -> int:
+    return val(node).dtype.itemsize
 
 
 def _rereads(operation: Operation) -> bool:
@@ -243,7 +249,7 @@ def _is_dear(target: Any) -> bool:
     return name in ("index", "gather", "index_select") or (name in OPERATORS and OPERATORS[name].cost >= 20)
 
 
-def _worth_recomputing(node: Node, tree: _Tree, elements: int, reach: int) -> bool:
-    read = sum(span_of(leaf).hint * val(leaf).dtype.itemsize for leaf in tree.leaves)
-    cheap = read <= 1.25 * elements * val(node).dtype.itemsize or 4 * elements <= reach
+def _worth_recomputing(node: Node, tree: _Tree, use: _Use) -> bool:
+    read = sum(span_of(leaf).hint * _itemsize(leaf) for leaf in tree.leaves)
+    cheap = read <= 1.25 * use.elements * _itemsize(node) or 4 * use.elements <= use.reach
     return cheap and tree.operators <= MAX_RECOMPUTED_OPERATORS

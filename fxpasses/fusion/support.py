@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -24,12 +25,13 @@ def is_fusible(node: Node, device_type: str = "cuda") -> bool:
     return node.op == "call_function" and why_not_fused(node, device_type) is None
 
 
-def why_not_fused(node: Node, device_type: str) -> str | None:
+def why_not_fused(node: Node, device_type: str, fusible: Container[Node] = ()) -> str | None:
+    """The results of nodes known to be `fusible` are not checked again."""
     call = call_of(node)
     rule = RULES.get(call.target)
     if rule is None:
         return "no kernel is generated for this operator"
-    sources = call.all_input_nodes
+    sources = [source for source in call.all_input_nodes if source not in fusible]
     if any("val" not in n.meta for n in (call, *sources)):
         return "it has no shape metadata"
     results = call.meta["val"]

@@ -22,7 +22,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FRAME = re.compile(r'File "([^"]*)", line (\d+), in [^\n]*(?:\n +(?!File ")([^\n]*))?')
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Site:
     """Where a node came from."""
 
@@ -54,7 +54,7 @@ class Site:
         return frame[2] if frame else ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class CastRecord:
     site: Site
     source: torch.dtype
@@ -84,7 +84,7 @@ class CastRecord:
         return (self.rounding.reason if self.rounding else "") or self.why
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PromotionRecord:
     site: Site
     operator: str
@@ -93,7 +93,7 @@ class PromotionRecord:
     accumulated: torch.dtype | None  # None unless it reduces
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class OutputRecord:
     site: Site
     output: str  # its place among the outputs, such as "[0]['logits']"
