@@ -42,10 +42,10 @@ def measure(example: Example, options: Options, announce: Announce) -> tuple[Cap
 
     announce("running the model in eager")
     with state.preserved(), example.blamed(), torch.autograd.set_detect_anomaly(True, check_nan=False):
-        generators = _generator_states(example.device)
+        generators = _generator_states(example)
         with OverflowWatch() as watch:
             eager = _results(example, example.run_eagerly(), leaves)
-        if not all(map(torch.equal, generators, _generator_states(example.device))):
+        if not all(map(torch.equal, generators, _generator_states(example))):
             measured.no_errors_because = "the model draws random numbers, which differ between runs; call eval() on it"
     measured.eager_overflow = watch.first
 
@@ -82,8 +82,9 @@ def measure(example: Example, options: Options, announce: Announce) -> tuple[Cap
     return capture, measured
 
 
-def _generator_states(device: torch.device) -> list[Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+def _generator_states(example: Example) -> list[Tensor]:
+    states = [torch.get_rng_state(), *(generator.get_state() for generator in example.state.generators)]
+    return states + ([torch.cuda.get_rng_state(example.device)] if example.device.type == "cuda" else [])
 
 
 def _results(example: Example, result: Any, leaves: Sequence[Tensor], twins: Sequence[Tensor] = ()) -> Results:
@@ -91,14 +92,16 @@ def _results(example: Example, result: Any, leaves: Sequence[Tensor], twins: Seq
     outputs = {name: x for name, x in named_tensors(result, "output") if x.is_floating_point()}
     results = {name: x.detach().clone() for name, x in outputs.items()}  # they may alias what will be put back
     live = [x for x in outputs.values() if x.requires_grad]
-    gradients: Sequence[Tensor | None] = [leaf.grad for leaf in twins or leaves]  # set if the model ran backward
-    if live and leaves and all(gradient is None for gradient in gradients):
+    # The model may have frozen some of them as it ran.
+    pairs = [(leaf, twin) for leaf, twin in zip(leaves, twins or leaves, strict=True) if twin.requires_grad]
+    gradients: Sequence[Tensor | None] = [twin.grad for _, twin in pairs]  # set if the model ran backward
+    if live and pairs and all(gradient is None for gradient in gradients):
         generator = torch.Generator().manual_seed(0)
         upstream = [_upstream(x, generator) for x in live]
         with torch.autocast(example.device.type, enabled=False):
-            gradients = torch.autograd.grad(live, twins or leaves, upstream, allow_unused=True)
-    pairs = zip(leaves, gradients, strict=True)
-    return results | {f"gradient of {example.name_of(leaf)}": g for leaf, g in pairs if g is not None}
+            gradients = torch.autograd.grad(live, [twin for _, twin in pairs], upstream, allow_unused=True)
+    found = zip(pairs, gradients, strict=True)
+    return results | {f"gradient of {example.name_of(leaf)}": g for (leaf, _), g in found if g is not None}
 
 
 def _upstream(output: Tensor, generator: torch.Generator) -> Tensor:

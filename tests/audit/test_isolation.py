@@ -1,7 +1,9 @@
 import copy
 import random
 import threading
+from collections import Counter, deque
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -44,6 +46,62 @@ def test_a_closed_over_model_its_input_and_the_generators_are_as_before(run):
     assert model.norm.bias.grad is None
     assert torch.equal(torch.get_rng_state(), generators[0])
     assert random.getstate() == generators[1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t, x: setattr(t, "data", t + 1),
+        lambda t, x: t.resize_(64).fill_(2),
+        lambda t, x: t.unsqueeze_(0),
+        lambda t, x: t.add_(x),
+        lambda t, x: t.requires_grad_(),
+    ],
+    ids=["data", "resize", "unsqueeze", "joins_autograd", "requires_grad"],
+)
+def test_a_tensor_is_put_back_however_the_model_changes_it(change):
+    buffer = torch.ones(4)
+
+    def model(x):
+        torch.compiler.disable(change)(buffer, x)
+        return x * 2
+
+    report = fxpasses.audit(model, torch.ones(4, requires_grad=True), run=True)
+    assert [error.fxpasses for error in report.errors] == [0, 0]
+    assert buffer.tolist() == [1] * 4
+    assert buffer.untyped_storage().nbytes() == 16
+    assert buffer.is_leaf
+    assert not buffer.requires_grad
+
+
+def test_a_parameter_that_the_model_freezes_is_thawed():
+    layer = nn.Linear(4, 4)
+    report = fxpasses.audit(lambda x: (layer.bias.requires_grad_(False), layer(x))[1], torch.ones(4), run=True)
+    assert [error.name for error in report.errors] == ["output", "gradient of weight"]
+    assert layer.bias.requires_grad
+
+
+def test_containers_arrays_and_generators_of_the_models_own_are_put_back():
+    class Slotted:
+        __slots__ = ("calls", "unset")
+
+    recent, counts, array, slotted = deque([0], 2), Counter(a=1), numpy.zeros(2), Slotted()
+    python, modern, legacy = random.Random(0), numpy.random.default_rng(0), numpy.random.RandomState(0)
+    generator, slotted.calls = torch.Generator().manual_seed(0), 0
+
+    @torch.compiler.disable
+    def noise():
+        recent.append(1), counts.update("ab"), array.fill(1), python.random(), modern.random(), legacy.rand()
+        slotted.calls += 1
+        return torch.randn(4, generator=generator)
+
+    report = fxpasses.audit(lambda x: x + noise(), torch.ones(4), run=True)
+    assert "random numbers" in report.no_errors_because
+    assert (list(recent), counts, array.tolist(), slotted.calls) == ([0], {"a": 1}, [0, 0], 0)
+    assert python.random() == random.Random(0).random()
+    assert modern.random() == numpy.random.default_rng(0).random()
+    assert legacy.rand() == numpy.random.RandomState(0).rand()
+    assert torch.equal(generator.get_state(), torch.Generator().manual_seed(0).get_state())
 
 
 def test_the_float64_run_gives_the_parameters_back_and_a_pending_backward_survives():

@@ -1,3 +1,7 @@
+from collections import namedtuple
+from dataclasses import dataclass
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -110,3 +114,27 @@ def test_a_training_step_is_measured_and_undone():
     assert [error.name for error in report.errors] == ["output", "gradient of weight", "gradient of bias"]
     assert torch.equal(model.weight, weight)
     assert (model.weight.grad, len(optimizer.state)) == (None, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Slotted:
+    w: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda w: (lambda x, state: x * state[0][0].sin(), [((w,),)]),
+        lambda w: (lambda x, state: x * state.w.sin(), [namedtuple("Named", "w")(w)]),
+        lambda w: (lambda x, state: x * state.w.sin(), [Slotted(w)]),
+        lambda w: (partial(lambda w, x: x * w.sin(), w), []),
+        lambda w: (lambda x, w=w: x * w.sin(), []),
+    ],
+    ids=["tuple", "namedtuple", "slots", "partial", "default"],
+)
+def test_the_error_of_a_gradient_does_not_depend_on_what_holds_the_tensor(held):
+    x, w = torch.randn(64).half(), torch.randn(64).half().requires_grad_()
+    _, expected = fxpasses.audit(lambda x, w: x * w.sin(), x, w, run=True).errors
+    model, rest = held(w)
+    _, error = fxpasses.audit(model, x, *rest, run=True).errors
+    assert (error.fxpasses, error.eager, error.absolute) == (expected.fxpasses, expected.eager, False)
