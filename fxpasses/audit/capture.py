@@ -21,6 +21,7 @@ from fxpasses.errors import FxPassesError, GraphError
 from fxpasses.options import Options
 from fxpasses.passes import to_aten
 from fxpasses.passes.math_modes import check_submodule_names
+from fxpasses.passes.messages import first_line
 from fxpasses.passes.records import Site
 from fxpasses.pipeline.compiler import CompiledGraph, Compiler
 from fxpasses.pipeline.fused_module import FusedModule
@@ -92,7 +93,7 @@ class Capture(Compiler):
         ending: Any = gm.compile_subgraph_reason
         if ending.graph_break:
             site = Site("", False, "".join(traceback.format_list(ending.user_stack)))
-            self.breaks.append((site, ending.reason.strip().partition("\n")[0]))
+            self.breaks.append((site, first_line(ending.reason)))
         self._whole &= not ending.graph_break and code_being_compiled() is getattr(self._root, "__code__", None)
         self._traced.append(gm)
         return super().__call__(gm, example_inputs)

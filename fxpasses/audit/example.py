@@ -16,6 +16,7 @@ from torch.fx.traceback import preserve_node_meta
 from fxpasses._torch import pytree, uncompiled
 from fxpasses.audit.state import State
 from fxpasses.errors import GraphError, OptionError
+from fxpasses.passes.messages import first_line
 
 
 class Example:
@@ -104,7 +105,3 @@ def named_tensors(tree: Any, prefix: str) -> list[tuple[str, Tensor]]:
     elif is_dataclass(tree) and not isinstance(tree, type):
         children = [(f".{field.name}", getattr(tree, field.name)) for field in fields(tree)]
     return [pair for key, item in children for pair in named_tensors(item, prefix + key)]
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

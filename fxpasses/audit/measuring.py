@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fxpasses.audit.capture import Capture
-from fxpasses.audit.example import Example, first_line, named_tensors
+from fxpasses.audit.example import Example, named_tensors
 from fxpasses.audit.progress import Announce
 from fxpasses.audit.rows import Error, Overflow, type_name
 from fxpasses.audit.targets import Launch, Runner
@@ -20,6 +20,7 @@ from fxpasses.audit.watching import Fault, InFloat64, OverflowWatch, first_fault
 from fxpasses.errors import OptionError
 from fxpasses.fusion import Kernel
 from fxpasses.options import Options
+from fxpasses.passes.messages import first_line
 
 TIMED_STEPS = 7
 Results = dict[str, Tensor]

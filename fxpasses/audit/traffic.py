@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable
 
 from torch.fx import Node
@@ -37,13 +38,8 @@ def _stored_as(node: Node) -> Node:
 
 def _elements(node: Node) -> int:
     """Those in memory: an expanded dimension adds none."""
-    count = 0
-    for tensor in tensors(node):
-        distinct = 1
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-            distinct *= size_hint(size) if size_hint(stride) else 1
-        count += distinct
-    return count
+    layouts = (zip(tensor.shape, tensor.stride(), strict=True) for tensor in tensors(node))
+    return sum(math.prod(size_hint(size) for size, stride in layout if size_hint(stride)) for layout in layouts)
 
 
 def _bytes(seen: Node, stored: Node) -> int:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from fxpasses.fusion.index import Axis, Indirect, Poly, axes_of
-from fxpasses.fusion.ir import HALVES, Access, Mask, Reduction, Store, Value, reachable
+from fxpasses.fusion.ir import Access, Mask, Reduction, Store, Value, reachable
 from fxpasses.fusion.operators import OPERATORS
+from fxpasses.passes.dtypes import HALF_TYPES
 
 Number = bool | int | float
 _NO_AXES: frozenset[Axis] = frozenset()
@@ -61,7 +62,7 @@ class Builder:
         args = tuple([x if isinstance(x, Value) else self.const(x, dtype) for x in operands])
         operator = OPERATORS[op]
         result = torch.bool if operator.predicate else dtype
-        if is_narrow(dtype) and op != "where" and not (operator.packed and dtype in HALVES):
+        if is_narrow(dtype) and op != "where" and not (operator.packed and dtype in HALF_TYPES):
             return self.cast(self.apply(op, *(self.cast(arg, torch.float32) for arg in args)), result)
         if op in ("mul", "shared_mul"):
             for factor, other in (args, args[::-1]):

@@ -16,7 +16,6 @@ from fxpasses.fusion.caching import cached_property
 from fxpasses.fusion.index import Axis, Index, Poly, size, total
 from fxpasses.passes.values import is_static
 
-HALVES = (torch.float16, torch.bfloat16)
 Mask = tuple[Poly, ...]  # true where none of them is negative
 
 

@@ -55,6 +55,10 @@ def call_of(node: Node) -> Node:
     return node.all_input_nodes[0] if node.target is operator.getitem else node
 
 
+def is_view(node: Node) -> bool:
+    return getattr(call_of(node).target, "is_view", False)
+
+
 def arguments(call: Node) -> list[Any]:
     return list(named_arguments(call).values())
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 
 from fxpasses._torch import size_hint
 from fxpasses.fusion.ir import span_of, val
-from fxpasses.fusion.lowering import MAX_TILE, RULES, Kind, Memo, Operation, call_of
+from fxpasses.fusion.lowering import MAX_TILE, RULES, Kind, Memo, Operation, call_of, is_view
 from fxpasses.fusion.offsets import with_visible_offsets
 from fxpasses.fusion.operators import OPERATORS
 from fxpasses.fusion.rules.views import divides_index
@@ -140,7 +140,7 @@ class Roles:
         return all(symbol in self.symbols for symbol in free_symbols(x))
 
     def _storage(self, node: Node) -> Node:
-        while call_of(node).all_input_nodes and getattr(call_of(node).target, "is_view", False):
+        while call_of(node).all_input_nodes and is_view(node):
             node = call_of(node).all_input_nodes[0]
         return node
 

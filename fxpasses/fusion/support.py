@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Container
 from typing import Any
 
@@ -12,6 +11,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 import fxpasses.fusion.rules  # noqa: F401
 from fxpasses.fusion.lowering import RULES, Kind, arguments, call_of
+from fxpasses.passes.operators import is_used_as_tuple
+from fxpasses.passes.values import listed
 
 DTYPES = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -34,12 +35,9 @@ def why_not_fused(node: Node, device_type: str, fusible: Container[Node] = ()) -
     sources = [source for source in call.all_input_nodes if source not in fusible]
     if any("val" not in n.meta for n in (call, *sources)):
         return "it has no shape metadata"
-    results = call.meta["val"]
-    if not isinstance(results, (list, tuple)):
-        results = [results]
-    elif any(user.target is not operator.getitem for user in call.users):
+    if is_used_as_tuple(call):
         return "its results are used as a tuple"
-    for result in results:
+    for result in listed(call.meta["val"]):
         if reason := _unsuitable(result) or (result.device.type != device_type and f"it runs on {result.device.type}"):
             return reason
     for source in sources:

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxpasses._torch import OpOverload, storage_key
 from fxpasses.passes.operators import Kind, cast_source, kind_of, named_arguments, operator_name
-from fxpasses.passes.values import dtype_of, tensor_of
+from fxpasses.passes.values import dtype_of, listed, tensor_of
 
 # Training updates the running statistics although these schemas declare no mutation.
 UNDECLARED_WRITERS = (
@@ -29,9 +29,7 @@ _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropo
 
 
 def _nodes(argument: Any) -> list[Node]:
-    return [
-        item for item in (argument if isinstance(argument, (list, tuple)) else [argument]) if isinstance(item, Node)
-    ]
+    return [item for item in listed(argument) if isinstance(item, Node)]
 
 
 @cache

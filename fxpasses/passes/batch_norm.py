@@ -16,6 +16,7 @@ from fxpasses.passes.batch_norm_calls import BatchNormCall, batch_norm_call
 from fxpasses.passes.builder import Builder
 from fxpasses.passes.dtypes import HALF_TYPES, compute_type
 from fxpasses.passes.math_modes import Math, math_mode
+from fxpasses.passes.operators import is_used_as_tuple
 from fxpasses.passes.records import PromotionRecord, Records, Site
 from fxpasses.passes.values import dtype_of
 
@@ -46,9 +47,7 @@ def expand_batch_norms(graph: Graph, records: Records, modes: Math, *, for_fusio
 
 def _can_expand(node: Node, call: BatchNormCall) -> bool:
     # An empty batch has no statistics, and ATen leaves the running ones alone.
-    if any(size_hint(size) == 0 for size in call.input.meta["val"].shape):
-        return False
-    return isinstance(node.meta["val"], torch.Tensor) or all(user.target is operator.getitem for user in node.users)
+    return 0 not in map(size_hint, call.input.meta["val"].shape) and not is_used_as_tuple(node)
 
 
 class _Expansion:

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fxpasses._torch import is_channels_last_like, size_hint
 from fxpasses.passes.operators import named_arguments, operator_name
-from fxpasses.passes.values import Inference, dense_strides, dtype_of, same_strides, tensor_of
+from fxpasses.passes.values import Inference, dense_strides, dtype_of, listed, same_strides, tensor_of
 
 # Whether an overload trains, unless an argument says so.
 _FORWARD = {
@@ -80,7 +80,7 @@ def batch_norm_call(node: Node) -> BatchNormCall | None:
 
 def eager_results(call: BatchNormCall, traced: Any, inference: Inference) -> Any:
     """Correct what fake tensors get wrong. Returns `traced` itself if it is right."""
-    results = list(traced) if isinstance(traced, (list, tuple)) else [traced]
+    results = listed(traced)
     corrected = list(results)
 
     def retype(index: int, dtype: torch.dtype) -> None:

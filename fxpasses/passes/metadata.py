@@ -14,6 +14,7 @@ from fxpasses.errors import GraphError
 from fxpasses.passes.batch_norm_calls import batch_norm_call, eager_results
 from fxpasses.passes.builder import Builder
 from fxpasses.passes.dtypes import HALF_TYPES, compute_type
+from fxpasses.passes.messages import first_line
 from fxpasses.passes.operators import Kind, kind_of
 from fxpasses.passes.values import dtype_of, same_layout, signature, tensor_of
 
@@ -110,5 +111,5 @@ def _infer(build: Builder, node: Node) -> Any:
     try:
         return build.inference.result(node.target, node.args, node.kwargs)
     except (RuntimeError, TypeError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise GraphError(f"cannot infer the type of node {node.name!r} ({cause}); trace the graph again") from error

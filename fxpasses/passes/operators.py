@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from fxpasses._torch import OpOverload
-from fxpasses.passes.values import dense_strides, dim_order, same_layout, same_strides, tensor_of
+from fxpasses.passes.values import has_packed_strides, listed, same_layout, tensor_of
 
 aten = torch.ops.aten
 _TO_COPY = aten._to_copy.default
@@ -109,6 +109,12 @@ def named_arguments(node: Node) -> dict[str, Any]:
     return arguments
 
 
+def is_used_as_tuple(node: Node) -> bool:
+    """Whether it has several results, and a reader takes them all at once."""
+    several = isinstance(node.meta["val"], (list, tuple))
+    return several and any(user.target is not operator.getitem for user in node.users)
+
+
 def cast_source(node: Node) -> Node | None:
     """The operand of a cast in any spelling, or None if the node is none or changes the device or layout too."""
     if (node.target is not _TO_COPY and kind_of(node) is not Kind.CAST) or not (args := node.args):
@@ -124,8 +130,7 @@ def cast_source(node: Node) -> Node | None:
         return None
     if arguments.get("memory_format") in (None, torch.preserve_format) or same_layout(before, after):
         return source
-    packed = dense_strides(before.shape, dim_order(before))
-    return source if same_strides(after.shape, packed, after.stride()) else None
+    return source if has_packed_strides(after, before) else None
 
 
 def moved_operands(node: Node) -> list[Node]:
@@ -133,8 +138,7 @@ def moved_operands(node: Node) -> list[Node]:
     kind = kind_of(node)
     if kind not in (Kind.VIEW, Kind.COPY) or not node.args:
         return []
-    first: Any = node.args[0]
-    operands = list(first) if isinstance(first, (list, tuple)) else [first]
+    operands = listed(node.args[0])
     if kind is Kind.COPY and any(
         tensor_of(n) is None or n.meta["val"].dtype != node.meta["val"].dtype for n in operands
     ):
@@ -151,8 +155,7 @@ def observation(reader: Node, value: Node) -> str | None:
         return "tested for inf or NaN"
     if name in COMPARISONS or (name in _MASKED_GRADIENTS and value in reader.args[1:]):
         return "compared"
-    results = reader.meta.get("val")
-    results = results if isinstance(results, (list, tuple)) else [results]
+    results = listed(reader.meta.get("val"))
     if any(isinstance(r, torch.Tensor) and not (r.is_floating_point() or r.is_complex()) for r in results):
         return "cast to an integer" if kind_of(reader) is Kind.CAST else "compared"
     if name in _STEPS or reader.kwargs.get("rounding_mode"):

@@ -11,7 +11,7 @@ from fxpasses._torch import pytree
 from fxpasses.errors import GraphError, OptionError, OutputDtypeError
 from fxpasses.passes.builder import Builder
 from fxpasses.passes.records import OutputRecord, Site, records_of
-from fxpasses.passes.values import dense_strides, dim_order, same_layout, same_strides, tensor_of
+from fxpasses.passes.values import has_packed_strides, same_layout, tensor_of
 
 _EXPECTED = "fxpasses_expected"
 
@@ -37,10 +37,17 @@ def recorded_outputs(gm: GraphModule) -> list[Expectation]:
     return meta[_EXPECTED]
 
 
-def _named_outputs(gm: GraphModule) -> tuple[list[tuple[str, Any]], Any]:
-    """Each output with its place in the structure that the caller gets, and that structure."""
-    result = gm.graph.process_outputs(gm.graph.output_node().args[0])
-    return [(pytree.keystr(path), leaf) for path, leaf in pytree.tree_flatten_with_path(result)[0]], result
+def _by_place(tree: Any) -> dict[str, Any]:
+    return {pytree.keystr(path): leaf for path, leaf in pytree.tree_flatten_with_path(tree)[0]}
+
+
+def _output_names(gm: GraphModule) -> list[str]:
+    """Each output's place in the structure that the caller gets."""
+    return list(_by_place(gm.graph.process_outputs(gm.graph.output_node().args[0])))
+
+
+def _dtype(expected: torch.dtype | torch.Tensor) -> torch.dtype:
+    return expected if isinstance(expected, torch.dtype) else expected.dtype
 
 
 def match_outputs(dtypes: Any, gm: GraphModule) -> list[Expectation]:
@@ -48,9 +55,7 @@ def match_outputs(dtypes: Any, gm: GraphModule) -> list[Expectation]:
     if isinstance(dtypes, torch.dtype):
         values = output_values(gm)
         return [dtypes if isinstance(v, torch.Tensor) and v.is_floating_point() else None for v in values]
-    outputs, _ = _named_outputs(gm)
-    given = {pytree.keystr(path): leaf for path, leaf in pytree.tree_flatten_with_path(dtypes)[0]}
-    names = [name for name, _ in outputs]
+    given, names = _by_place(dtypes), _output_names(gm)
     if set(given) == set(names):
         return [given[name] for name in names]
     flat = isinstance(dtypes, (list, tuple)) and len(dtypes) == len(given)
@@ -64,14 +69,14 @@ def match_outputs(dtypes: Any, gm: GraphModule) -> list[Expectation]:
 def enforce_outputs(gm: GraphModule, expectations: list[Expectation], *, repair: bool) -> bool:
     output = gm.graph.output_node()
     leaves, structure = pytree.tree_flatten(output.args[0])
-    names = [name for name, _ in _named_outputs(gm)[0]]
+    names = _output_names(gm)
     faults = [_fault(*each, repair=repair) for each in zip(names, leaves, expectations, strict=True)]
     build = Builder(gm.graph)
     records = []
     for index, (name, leaf, expected, fault) in enumerate(zip(names, leaves, expectations, faults, strict=True)):
         if expected is None:
             continue
-        dtype = expected if isinstance(expected, torch.dtype) else expected.dtype
+        dtype = _dtype(expected)
         if fault:
             build.before(output, provenance=leaf)
             value = build.shared_cast(leaf, dtype, "user")
@@ -86,7 +91,7 @@ def _wrong_strides(node: Node, expected: Expectation) -> bool:
     """Strides with gaps or overlap belong to a view, which no copy could stand for."""
     if not isinstance(expected, torch.Tensor) or same_layout(node.meta["val"], expected):
         return False
-    return same_strides(expected.shape, expected.stride(), dense_strides(expected.shape, dim_order(expected)))
+    return has_packed_strides(expected, expected)
 
 
 def _fault(name: str, leaf: Any, expected: Expectation, *, repair: bool) -> str:
@@ -99,7 +104,7 @@ def _fault(name: str, leaf: Any, expected: Expectation, *, repair: bool) -> str:
         raise GraphError(
             f"{label} (node {leaf.name!r}) has {value.dim()} dimensions, not {expected.dim()}; fix the graph"
         )
-    dtype = expected if isinstance(expected, torch.dtype) else expected.dtype
+    dtype = _dtype(expected)
     if value.dtype != dtype:
         fault = f"is {value.dtype}, not {dtype}"
     elif _wrong_strides(leaf, expected):

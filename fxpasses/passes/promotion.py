@@ -13,10 +13,18 @@ from fxpasses.passes.aliasing import written_operands
 from fxpasses.passes.builder import Builder
 from fxpasses.passes.dtypes import HALF_TYPES, compute_type, holds, round_scalar
 from fxpasses.passes.math_modes import Math, math_mode
-from fxpasses.passes.operators import ROUND_SCALARS, THRESHOLDS, Kind, kind_of, named_arguments, operator_name
+from fxpasses.passes.operators import (
+    ROUND_SCALARS,
+    THRESHOLDS,
+    Kind,
+    is_used_as_tuple,
+    kind_of,
+    named_arguments,
+    operator_name,
+)
 from fxpasses.passes.origins import Origin
 from fxpasses.passes.records import PromotionRecord, Records, Site
-from fxpasses.passes.values import dtype_of, same_layout, tensor_of
+from fxpasses.passes.values import dtype_of, listed, same_layout, tensor_of
 
 aten = torch.ops.aten
 _COMPUTING = (Kind.POINTWISE, Kind.REDUCTION, Kind.SELECT)
@@ -37,19 +45,14 @@ def promote_half_operators(
     return modified
 
 
-def _results(node: Node) -> list[Any]:
-    value = node.meta.get("val")
-    return list(value) if isinstance(value, (list, tuple)) else [value]
-
-
 def _touches_half(node: Node) -> bool:
-    values = _results(node) + [operand.meta.get("val") for operand in node.all_input_nodes]
+    values = listed(node.meta.get("val")) + [operand.meta.get("val") for operand in node.all_input_nodes]
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if {tensor.dtype for tensor in tensors}.isdisjoint(HALF_TYPES) or not isinstance(values[0], torch.Tensor):
         return False
     if any(tensor.layout != torch.strided or tensor.is_nested or tensor.is_complex() for tensor in tensors):
         return False
-    return isinstance(node.meta["val"], torch.Tensor) or all(user.target is operator.getitem for user in node.users)
+    return not is_used_as_tuple(node)
 
 
 class _Promotion:
@@ -69,7 +72,7 @@ class _Promotion:
 
     def _common_type(self) -> torch.dtype:
         """The type that eager converts the operands to."""
-        result = _results(self.node)[0]
+        result = listed(self.node.meta["val"])[0]
         if result.is_floating_point() or self.arguments.get("dtype") is not None:
             return result.dtype
         tensors = [operand.meta["val"] for operand in self.operands.values()]
@@ -156,7 +159,7 @@ class _Promotion:
             if isinstance(scalar, (int, float)):
                 changes[name] = round_scalar(scalar, self.stored)
             elif name not in self.operands:  # known only at run time
-                device = _results(self.node)[0].device
+                device = listed(self.node.meta["val"])[0].device
                 rounded = self.build(aten.scalar_tensor.default, scalar, dtype=self.stored, device=device)
                 changes[name] = self.build.cast(rounded, self.computed)
                 target = target.overloadpacket.Tensor

@@ -27,6 +27,7 @@ from fxpasses._torch import (
     set_grad_enabled,
 )
 from fxpasses.errors import GraphError
+from fxpasses.passes.messages import first_line
 from fxpasses.passes.origins import autocast_devices, call_name, stamp_origins
 from fxpasses.passes.values import SYMBOLIC
 
@@ -52,9 +53,8 @@ class _Tracer(Interpreter):
         try:
             return super().run_node(node)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
             raise GraphError(
-                f"cannot trace node {node.name!r} to ATen ({type(error).__name__}: {cause}); "
+                f"cannot trace node {node.name!r} to ATen ({type(error).__name__}: {first_line(error)}); "
                 "check the example inputs, or trace with torch.export"
             ) from error
 

@@ -23,6 +23,11 @@ def tensor_of(argument: object) -> torch.Tensor | None:
     return None
 
 
+def listed(value: Any) -> list[Any]:
+    """The items of an argument or a result that may be one thing or several."""
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
 def dtype_of(node: Node) -> torch.dtype:
     return node.meta["val"].dtype
 
@@ -58,6 +63,11 @@ def dense_strides(shape: Sequence[Any], order: Iterable[int]) -> list[Any]:
 
 def dim_order(tensor: torch.Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dim: -size_hint(tensor.stride(dim)))
+
+
+def has_packed_strides(tensor: torch.Tensor, order_of: torch.Tensor) -> bool:
+    """Whether it has no gaps or overlap, with its dimensions in memory in the other's order."""
+    return same_strides(tensor.shape, tensor.stride(), dense_strides(tensor.shape, dim_order(order_of)))
 
 
 def signature(value: Any) -> Hashable:

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from fxpasses.fusion.index import ONE, ZERO, Index, Poly, dot, flatten, product, size, total, unflatten
 from fxpasses.fusion.ir import Value, shape_of, strides_of, val
-from fxpasses.fusion.lowering import Kind, Site, call_of, lowers, size_argument
+from fxpasses.fusion.lowering import Kind, Site, call_of, is_view, lowers, size_argument
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
@@ -153,9 +153,9 @@ def index_at(address: Poly, shape: Index, strides: Index) -> Index:
 def not_a_relayout(x: Node, shape: Any, strides: Any, offset: Any) -> str | None:
     """Refuses a strided window unless it covers exactly the elements of `x`."""
     shape, strides = tuple(map(size_argument, shape)), tuple(map(size_argument, strides))
-    is_view = getattr(call_of(x).target, "is_view", False)
+    is_result = x.op == "call_function" and not is_view(x)
     if (
-        (offset is None or (offset == 0 and x.op == "call_function" and not is_view and val(x).storage_offset() == 0))
+        (offset is None or (offset == 0 and is_result and val(x).storage_offset() == 0))
         and product(shape) == product(shape_of(x))
         and None not in (dense_order(shape, strides), dense_order(shape_of(x), strides_of(x)))
     ):
