@@ -17,7 +17,7 @@ from torch._C import _set_grad_enabled as set_grad_enabled  # noqa: F401
 from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards  # noqa: F401
 from torch._decomp import get_decompositions  # noqa: F401
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import TracingContext, tracing  # noqa: F401
+from torch._guards import CompileContext, TracingContext, tracing  # noqa: F401
 from torch._ops import HigherOrderOperator, OpOverload  # noqa: F401
 from torch._prims_common import are_strides_like_channels_last_or_false as is_channels_last_like  # noqa: F401
 from torch._prims_common import suggest_memory_format
@@ -128,6 +128,15 @@ def aot_compile(module: Any, inputs: Sequence[Any], settings: dict[str, Any]) ->
     # Eager's backward runs outside autocast. Traced inside it, an fp32 island's gradient could overflow.
     with config.patch(backward_pass_autocast="off"), _resampling_kept_whole():
         return untraced(aot_module_simplified(module, inputs, **settings))
+
+
+def every_size_is_a_guess(inputs: Sequence[Any]) -> bool:
+    """Whether this is a function's first compile under `dynamic=True`, with no dimension marked by the user."""
+    from torch._dynamo import config
+
+    current = CompileContext.current_compile_id()
+    marked = any(getattr(x, "_dynamo_dynamic_indices", None) for x in inputs)
+    return not (config.assume_static_by_default or marked) and current is not None and current.frame_compile_id == 0
 
 
 RESAMPLING = (

@@ -24,6 +24,7 @@ from fxpasses.pipeline.decomposing import decompose, decompositions_for
 from fxpasses.pipeline.replay import MAX_COPIED_BYTES, Replayer, gathering_small_results, why_not_replayable
 from fxpasses.pipeline.saved import choose_saved
 from fxpasses.pipeline.training import Training, is_static
+from fxpasses.pipeline.weights import fix_weight_sizes
 from fxpasses.rewrites import rewrite_for_partitioning, rewrite_for_speed
 from fxpasses.rewrites.attention import lift_query_masks
 from fxpasses.rewrites.nodes import on_device
@@ -68,6 +69,7 @@ class Compiler:
         return self
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        fix_weight_sizes(gm, example_inputs)
         lift_query_masks(gm, self.target.device_type)
         stamp_origins(gm)
         return self.compile_module(gm, example_inputs)

@@ -178,6 +178,22 @@ def test_changing_shapes_do_not_compile_again(place, dynamic):
     place.assert_fused("forward", "backward")
 
 
+@pytest.mark.parametrize(("marked", "graphs"), [(False, 4), (True, 2)])
+def test_a_weight_s_size_is_fixed_until_it_changes(fusing, marked, graphs):
+    def norm(x, w):
+        return F.layer_norm(x, w.shape, w)
+
+    compiled = fusing.compile(norm, dynamic=True)
+    for rows, width in [(5, 24), (7, 24), (7, 40), (9, 48), (9, 24)]:
+        x, w = fusing.randn(rows, width, grad=True), fusing.randn(width, grad=True)
+        if marked:
+            torch._dynamo.mark_dynamic(w, 0)
+        ours, eager = (torch.autograd.grad(run(x, w).sin().sum(), (x, w)) for run in (compiled, norm))
+        torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+    assert len(fusing.graphs) == graphs
+    assert len(fusing.graphs[1].program.schedule.kernels) == (2 if marked else 1)
+
+
 def test_a_changing_python_float(place):
     compiled, x = place.compile(lambda t, gain: (t * gain).tanh()), place.randn(16, grad=True)
     for gain in (0.5, 1.5, 2.5):
