@@ -15,3 +15,8 @@ class GraphError(FxPassesError, ValueError):
 
 class OutputDtypeError(FxPassesError, TypeError):
     """An output does not have the dtype it must have."""
+
+
+def first_line(error: BaseException | str) -> str:
+    """Someone else's message, cut to fit in ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -17,11 +17,10 @@ from fxpasses._torch import backend_failure, code_being_compiled, output_roles, 
 from fxpasses.audit.example import Example, named_tensors
 from fxpasses.audit.progress import Announce
 from fxpasses.audit.targets import Planner, Runner
-from fxpasses.errors import FxPassesError, GraphError
+from fxpasses.errors import FxPassesError, GraphError, first_line
 from fxpasses.options import Options
 from fxpasses.passes import to_aten
 from fxpasses.passes.math_modes import check_submodule_names
-from fxpasses.passes.messages import first_line
 from fxpasses.passes.records import Site
 from fxpasses.pipeline.compiler import CompiledGraph, Compiler
 from fxpasses.pipeline.fused_module import FusedModule

@@ -18,9 +18,8 @@ from fxpasses.audit import audit
 from fxpasses.audit.example import Example
 from fxpasses.audit.report import check_picture_path, save
 from fxpasses.audit.tables import MEASURED, TABLES, check_table
-from fxpasses.errors import GraphError, OptionError
+from fxpasses.errors import GraphError, OptionError, first_line
 from fxpasses.options import CAST_POLICIES, MATH_MODES, Options
-from fxpasses.passes.messages import first_line
 
 AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 RETURNS = "return (model, inputs) or (model, inputs, kwargs)"

@@ -15,8 +15,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from fxpasses._torch import pytree, uncompiled
 from fxpasses.audit.state import State
-from fxpasses.errors import GraphError, OptionError
-from fxpasses.passes.messages import first_line
+from fxpasses.errors import GraphError, OptionError, first_line
 
 
 class Example:

@@ -17,10 +17,9 @@ from fxpasses.audit.progress import Announce
 from fxpasses.audit.rows import Error, Overflow, type_name
 from fxpasses.audit.targets import Launch, Runner
 from fxpasses.audit.watching import Fault, InFloat64, OverflowWatch, first_fault
-from fxpasses.errors import OptionError
+from fxpasses.errors import OptionError, first_line
 from fxpasses.fusion import Kernel
 from fxpasses.options import Options
-from fxpasses.passes.messages import first_line
 
 TIMED_STEPS = 7
 Results = dict[str, Tensor]

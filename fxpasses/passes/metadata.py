@@ -10,11 +10,10 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fxpasses._torch import OpOverload, has_autocast_rule, size_hint
-from fxpasses.errors import GraphError
+from fxpasses.errors import GraphError, first_line
 from fxpasses.passes.batch_norm_calls import batch_norm_call, eager_results
 from fxpasses.passes.builder import Builder
 from fxpasses.passes.dtypes import HALF_TYPES, compute_type
-from fxpasses.passes.messages import first_line
 from fxpasses.passes.operators import Kind, kind_of
 from fxpasses.passes.values import dtype_of, same_layout, signature, tensor_of
 

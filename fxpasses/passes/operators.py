@@ -109,6 +109,10 @@ def named_arguments(node: Node) -> dict[str, Any]:
     return arguments
 
 
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def is_used_as_tuple(node: Node) -> bool:
     """Whether it has several results, and a reader takes them all at once."""
     several = isinstance(node.meta["val"], (list, tuple))

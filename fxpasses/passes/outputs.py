@@ -11,7 +11,7 @@ from fxpasses._torch import pytree
 from fxpasses.errors import GraphError, OptionError, OutputDtypeError
 from fxpasses.passes.builder import Builder
 from fxpasses.passes.records import OutputRecord, Site, records_of
-from fxpasses.passes.values import has_packed_strides, same_layout, tensor_of
+from fxpasses.passes.values import is_dense, same_layout, tensor_of
 
 _EXPECTED = "fxpasses_expected"
 
@@ -91,7 +91,7 @@ def _wrong_strides(node: Node, expected: Expectation) -> bool:
     """Strides with gaps or overlap belong to a view, which no copy could stand for."""
     if not isinstance(expected, torch.Tensor) or same_layout(node.meta["val"], expected):
         return False
-    return has_packed_strides(expected, expected)
+    return is_dense(expected)
 
 
 def _fault(name: str, leaf: Any, expected: Expectation, *, repair: bool) -> str:

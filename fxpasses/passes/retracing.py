@@ -26,8 +26,7 @@ from fxpasses._torch import (
     reparametrize_module,
     set_grad_enabled,
 )
-from fxpasses.errors import GraphError
-from fxpasses.passes.messages import first_line
+from fxpasses.errors import GraphError, first_line
 from fxpasses.passes.origins import autocast_devices, call_name, stamp_origins
 from fxpasses.passes.values import SYMBOLIC
 

@@ -70,6 +70,10 @@ def has_packed_strides(tensor: torch.Tensor, order_of: torch.Tensor) -> bool:
     return same_strides(tensor.shape, tensor.stride(), dense_strides(tensor.shape, dim_order(order_of)))
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and has_packed_strides(tensor, tensor)
+
+
 def signature(value: Any) -> Hashable:
     """Everything about an argument that the metadata of an operator's result can depend on."""
     if isinstance(value, torch.Tensor):

@@ -14,8 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from fxpasses._torch import PlainCall, increment_version, is_any_autocast_enabled, no_view_tracking
 from fxpasses.cuda.program import as_traced
 from fxpasses.errors import GraphError
-from fxpasses.passes.values import dense_strides, dim_order, signature, size_hint, tensor_of
-from fxpasses.rewrites.nodes import is_dense
+from fxpasses.passes.values import dense_strides, dim_order, is_dense, signature, size_hint, tensor_of
 
 Boxed = Callable[[list[Any]], Any]  # takes one list and clears it, so that inputs are freed after their last use
 

@@ -9,25 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
 from fxpasses import fusion
 from fxpasses._torch import pytree, shape_inference
 from fxpasses.fusion.decompositions import MISTRACED
-from fxpasses.fusion.expanded import BROADCASTING, without_expansion
-from fxpasses.passes.values import dim_order, same_layout
-from fxpasses.rewrites.nodes import is_dense, tensors, value
-
-
-def _laid_out_as(result: Any, expected: Any) -> Any:
-    if not isinstance(result, Tensor) or not isinstance(expected, Tensor) or result.dim() != expected.dim():
-        return result
-    if same_layout(result, expected) or not is_dense(expected):
-        return result
-    order = dim_order(expected)
-    packed = result.permute(order).clone(memory_format=torch.contiguous_format)
-    return packed.permute([order.index(dim) for dim in range(len(order))])
+from fxpasses.fusion.eager_strides import BROADCASTING, as_in_eager, laid_out_as, with_eager_strides
+from fxpasses.rewrites.nodes import tensors, value
 
 
 def _apply(op: Any, decomposition: Callable[..., Any] | None, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -35,16 +24,15 @@ def _apply(op: Any, decomposition: Callable[..., Any] | None, device_type: str, 
     devices += [leaf.device for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
     if not any(torch.device(device).type == device_type for device in devices):
         return NotImplemented
-    if (results := without_expansion(op, *args, **kwargs)) is not NotImplemented or decomposition is None:
+    if (results := with_eager_strides(op, *args, **kwargs)) is not NotImplemented or decomposition is None:
         return results
     results = decomposition(*args, **kwargs)
     if results is NotImplemented or op in MISTRACED or any(r.alias_info for r in op._schema.returns):
         return results
-    with disable_proxy_modes_tracing():
-        expected = op(*args, **kwargs)
+    expected = as_in_eager(op, *args, **kwargs)
     if isinstance(results, tuple | list):
-        return (list if isinstance(results, list) else tuple)(map(_laid_out_as, results, expected))
-    return _laid_out_as(results, expected)
+        return (list if isinstance(results, list) else tuple)(map(laid_out_as, results, expected))
+    return laid_out_as(results, expected)
 
 
 @functools.cache

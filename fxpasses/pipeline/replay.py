@@ -31,11 +31,11 @@ from fxpasses._torch import (
     storage_use_count,
     use_count,
 )
-from fxpasses.errors import FxPassesError
+from fxpasses.errors import FxPassesError, first_line
 from fxpasses.passes.aliasing import Aliasing
-from fxpasses.passes.values import size_hint
+from fxpasses.passes.values import is_dense, size_hint
 from fxpasses.pipeline.calls import Boxed
-from fxpasses.rewrites.nodes import is_dense, numel, tensors
+from fxpasses.rewrites.nodes import numel, tensors
 
 aten = torch.ops.aten
 
@@ -106,7 +106,7 @@ def capture(program: Boxed, args: list[Any], device: torch.device) -> tuple[Call
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as failure:
-        cause = str(failure).partition("\n")[0]
+        cause = first_line(failure)
         raise FxPassesError(f"CUDA graph capture failed ({cause}); turn cuda_graphs off for this model") from failure
     return graph.replay, outputs
 

@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fxpasses.passes.operators import is_random
 from fxpasses.passes.origins import origin_of
-from fxpasses.rewrites.nodes import Predicate, aten, is_random, is_view, is_widening, numel, readers, value
+from fxpasses.rewrites.nodes import Predicate, aten, is_view, is_widening, numel, readers, value
 
 RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 BYTE = 16  # costs are in sixteenths of a byte; recomputing a node costs one, which only breaks ties

@@ -29,8 +29,9 @@ from fxpasses._torch import (
 from fxpasses.cuda.program import restrided
 from fxpasses.passes import copy_module
 from fxpasses.passes.builder import Builder
+from fxpasses.passes.values import is_dense
 from fxpasses.pipeline.calls import Boxed, is_tangent
-from fxpasses.rewrites.nodes import aten, is_dense, value
+from fxpasses.rewrites.nodes import aten, value
 
 MAX_VARIANTS = 8  # past these, gradients are copied into the traced layout
 

@@ -22,7 +22,7 @@ from fxpasses._torch import (
     tensor_guards,
     tracing,
 )
-from fxpasses.errors import GraphError
+from fxpasses.errors import GraphError, first_line
 from fxpasses.passes import copy_module, stamp_origins
 from fxpasses.passes.operators import cast_source
 from fxpasses.passes.origins import ORIGIN, graph_modules, origin_of
@@ -51,7 +51,7 @@ class _Flat(torch.nn.Module):
             try:
                 result = interpreter.run(*args)
             except (RuntimeError, ValueError) as error:
-                cause = str(error).strip().partition("\n")[0]
+                cause = first_line(error)
                 raise GraphError(f"the graph cannot run on these inputs ({cause}); trace it again with them") from error
         results, self.result_structure = pytree.tree_flatten(_mutable(result))
         return results

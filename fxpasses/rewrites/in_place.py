@@ -8,8 +8,8 @@ from torch.fx import GraphModule, Node, map_arg
 
 from fxpasses.passes.aliasing import UNSEEN_WRITE
 from fxpasses.passes.builder import Builder
-from fxpasses.passes.values import dim_order, same_layout, signature
-from fxpasses.rewrites.nodes import Predicate, aten, is_dense, is_view, numel, on_device, readers, value
+from fxpasses.passes.values import dim_order, is_dense, same_layout, signature
+from fxpasses.rewrites.nodes import Predicate, aten, is_view, numel, on_device, readers, value
 
 MIN_ELEMENTS = 1 << 18  # of an input; one fused kernel rewrites a smaller one faster than two launches
 MAX_SHARE = 4  # a slice is written in place if the input is so many times larger

@@ -14,7 +14,7 @@ from torch.fx import Node
 from fxpasses._torch import OpOverload
 from fxpasses.passes.dtypes import widens
 from fxpasses.passes.operators import cast_source
-from fxpasses.passes.values import dense_strides, dim_order, dtype_of, same_strides, size_hint
+from fxpasses.passes.values import dtype_of, listed, size_hint
 
 aten = torch.ops.aten
 Predicate = Callable[[Node], bool]
@@ -25,8 +25,7 @@ def value(node: Any) -> Any:
 
 
 def tensors(node: Node) -> list[Tensor]:
-    results = value(node)
-    return [r for r in (results if isinstance(results, tuple | list) else [results]) if isinstance(r, Tensor)]
+    return [result for result in listed(value(node)) if isinstance(result, Tensor)]
 
 
 def on_device(node: Node, device_type: str) -> bool:
@@ -38,11 +37,6 @@ def numel(node: Node) -> int:
     return max((math.prod(map(size_hint, tensor.shape)) for tensor in tensors(node)), default=0)
 
 
-def is_dense(tensor: Tensor) -> bool:
-    packed = dense_strides(tensor.shape, dim_order(tensor)) if tensor.layout is torch.strided else None
-    return packed is not None and same_strides(tensor.shape, tensor.stride(), packed)
-
-
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
@@ -52,10 +46,6 @@ def is_view(node: Node) -> bool:
 def is_widening(node: Node) -> bool:
     source = cast_source(node)
     return source is not None and widens(dtype_of(source), dtype_of(node))
-
-
-def is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def readers(node: Node, transparent: Predicate = is_view) -> Iterator[Node]:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fxpasses._torch import pytree
-from fxpasses.rewrites.nodes import Predicate, aten, is_random, is_view, is_widening, numel, readers, value
+from fxpasses.passes.operators import is_random
+from fxpasses.rewrites.nodes import Predicate, aten, is_view, is_widening, numel, readers, value
 
 
 def forward_nodes(joint: GraphModule, num_fwd_outputs: int) -> set[Node]:

@@ -12,8 +12,8 @@ from torch.fx import GraphModule, Node
 from fxpasses._torch import pytree, storage_key
 from fxpasses.passes.builder import Builder
 from fxpasses.passes.operators import Kind, kind_of, operator_name
-from fxpasses.passes.values import same_layout
-from fxpasses.rewrites.nodes import Predicate, aten, is_dense, is_view, tensors, value
+from fxpasses.passes.values import is_dense, same_layout
+from fxpasses.rewrites.nodes import Predicate, aten, is_view, tensors, value
 
 Rewrite = Callable[[Builder, Any], Node | None]
 

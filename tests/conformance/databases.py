@@ -66,8 +66,9 @@ def check_entry(name, of_type, dtypes, exclusion, target, search, most):
         return
     dtypes = set(dtypes) - ({torch.float64} if name in exclusions.IN_FLOAT64 else set())
     samples = _in_turns(of_type, dtypes, random.Random(f"{search.seed} {name}"))
+    mistraced = target != "gpu" and name in exclusions.STRIDES_ON_CPU
     samples = (
-        replace(sample, mistraced=name in exclusions.STRIDES, chained=name in exclusions.CHAINS)
+        replace(sample, mistraced=mistraced, chained=name in exclusions.CHAINS)
         for sample in samples
         if not (target == "gpu" and exclusions.eager_is_wrong_on_cuda(name, sample.traits))
     )

@@ -21,11 +21,8 @@ OPERATORS, MODULES = (
     {name: reason for reason, names in table.items() for name in names.split()} for table in (_OPERATORS, _MODULES)
 )
 
-# For some layouts torch's fake tensors give these other strides than eager does, and kernels allocate what was traced.
-# Values and dtypes are still compared, and each such sample is counted.
-_STRIDES = """copysign floor_divide heaviside logaddexp logical_and logical_or logical_xor native_dropout_backward
-    nn.functional.logsigmoid nn.LogSigmoid"""
-STRIDES = frozenset(_STRIDES.split())
+# On the CPU eager's result is always contiguous, unlike the traced one. Values and dtypes are still compared.
+STRIDES_ON_CPU = frozenset({"nn.functional.logsigmoid", "nn.LogSigmoid"})
 
 # Eager's float64 kernels use 1/6 rounded to float32, so it is no reference.
 IN_FLOAT64 = frozenset({"nn.functional.hardsigmoid", "nn.Hardsigmoid", "nn.functional.hardswish", "nn.Hardswish"})

@@ -59,7 +59,7 @@ class Sample:
     traits: list  # counted
     symbolic: bool = False  # its sizes are arguments of the kernels
     elementwise: bool = False  # a large element excuses no error in another
-    mistraced: bool = False  # see exclusions.STRIDES
+    mistraced: bool = False  # see exclusions.STRIDES_ON_CPU
     chained: bool = False  # see exclusions.CHAINS
     eager: dict = field(default_factory=dict)
     exact: dict = field(default_factory=dict)
