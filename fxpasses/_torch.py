@@ -28,6 +28,7 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNormModule  # noqa: F4
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: F401
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors  # noqa: F401
+from torch.utils._sympy.functions import FloorDiv  # noqa: F401
 from torch.utils._sympy.printers import PythonPrinter
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import sympy
 import torch
 
+from fxpasses._torch import FloorDiv
 from fxpasses.fusion.caching import cached_property
 
 if TYPE_CHECKING:
@@ -309,6 +310,7 @@ def size(n: int | torch.SymInt) -> Poly:
 
 @lru_cache(maxsize=1024)
 def _factorise(expr: Any, shape_env: Any) -> Poly:
+    expr = expr.replace(FloorDiv, lambda a, b: a / b if (a / b).is_integer else FloorDiv(a, b))  # as in n**2 // n
     number, factors = sympy.factor(expr).as_coeff_mul()
     powers = [factor.as_base_exp() for factor in factors]
     vanishes = expr.xreplace(shape_env.backed_var_to_val) == 0  # then the example does not show its factors' signs

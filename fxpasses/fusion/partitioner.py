@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import takewhile
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fxpasses.fusion.bundles import bundle
@@ -19,6 +21,7 @@ from fxpasses.fusion.regions import build_region
 from fxpasses.fusion.roles import Roles, mutates
 from fxpasses.fusion.schedule import Call, Kernel, Schedule
 from fxpasses.garbage import collector_paused
+from fxpasses.passes.operators import is_random
 
 MAX_MOVE = 24  # how far a unit moves to share a read; any further keeps tensors alive for too long
 
@@ -54,7 +57,7 @@ class _Partitioner:
 
     def schedule(self) -> Schedule:
         roles, updates = self.roles, set(self.roles.updates)
-        for node in self.graph.nodes:
+        for node in dict.fromkeys([*self.host_arithmetic(), *self.graph.nodes]):
             if node in roles.reasons:
                 self.call(node, roles.reasons[node])
             elif node in roles.roots and node not in updates:
@@ -76,6 +79,18 @@ class _Partitioner:
             elif any(member.node in stored for member in unit.work.members):
                 steps += (Kernel((part,)) for part in uncrossed(build_region(unit.work, stored, self.lowering())))
         return Schedule(steps, roles)
+
+    def host_arithmetic(self) -> list[Node]:
+        """Dynamo computes changing floats in 0-dim CPU tensors. Done first, that comes between no two roots."""
+        ready, found = {*self.graph.find_nodes(op="placeholder"), *self.roles.numbers}, []
+        calls = (node for node in self.graph.nodes if node in self.roles.reasons)
+        for node in takewhile(lambda node: not mutates(node), calls):
+            x = node.meta.get("val")
+            scalar = isinstance(x, Tensor) and x.ndim == 0 and x.device.type != self.device_type
+            if scalar and ready.issuperset(node.all_input_nodes) and not is_random(node):
+                ready.add(node)
+                found.append(node)
+        return found
 
     def can_wait(self, node: Node) -> bool:
         """What is computed from inputs alone, as recomputed activations are, waits for its first reader."""

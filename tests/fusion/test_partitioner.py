@@ -1,14 +1,20 @@
 """What the partitioner may merge and move, on graphs that keep their mutations."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxpasses.cuda import compile_graph
 from fxpasses.fusion import Kernel
 from fxpasses.fusion.evaluator import Evaluator
+from fxpasses.fusion.ir import val
+from fxpasses.options import Options
+from fxpasses.passes.values import size_hint
+from fxpasses.pipeline.compiler import Compiler
 
 
 def schedule_of(fn, *inputs):
@@ -144,3 +150,26 @@ def test_random_graphs_run_in_an_order_that_keeps_their_meaning(seed):
         return results
 
     assert schedule_of(fn, *squares(3)).kernels
+
+
+class Unlaunched:
+    """A target beside which the CPU is the host."""
+
+    device_type = "meta"
+
+    def launchers(self, schedule):
+        def allocate(kernel, *args):
+            return [torch.empty(list(map(size_hint, val(x).shape)), device="meta") for x in kernel.outputs]
+
+        return [partial(allocate, kernel) for kernel in schedule.kernels]
+
+
+@pytest.mark.parametrize("width", [12, 14], ids=["square", "oblong"])
+def test_dynamic_sizes_do_not_split_a_group_norm(width):
+    """Torch traces a square's side as n**2 // n, and the reciprocal of a size as arithmetic on the CPU."""
+    torch.compiler.reset()
+    graphs, shapes = [], [(8, 40, 12, width), (40,), (40,)]
+    backend = Compiler(Options(), Unlaunched(), graphs.append)
+    compiled = torch.compile(lambda x, w, b: F.silu(F.group_norm(x, 4, w, b)), backend=backend, dynamic=True)
+    compiled(*(torch.empty(shape, device="meta", requires_grad=True) for shape in shapes))
+    assert [len(graph.program.schedule.kernels) for graph in graphs] == [1, 2]
