@@ -17,7 +17,7 @@ _FROM_TORCH = """
     _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data _safe_softmax logsumexp
     native_layer_norm native_layer_norm_backward native_group_norm_backward _fused_rms_norm _fused_rms_norm_backward
     _weight_norm_interface linalg_vector_norm norm nansum count_nonzero
-    nll_loss_forward nll_loss2d_forward mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward
+    mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward
     huber_loss huber_loss_backward binary_cross_entropy_with_logits soft_margin_loss soft_margin_loss_backward
     silu silu_backward gelu gelu_backward mish mish_backward elu elu_backward celu glu glu_backward
     hardswish hardswish_backward hardsigmoid hardsigmoid_backward hardtanh_backward hardshrink softshrink
@@ -61,6 +61,17 @@ def _group_norm(
         y = y + _widen(bias).view(groups, -1, 1)
     statistics = torch.promote_types(x.dtype, next((p for p in (weight, bias) if p is not None), x).dtype)
     return y.reshape(x.shape).to(x.dtype), mean.view(n, groups).to(statistics), rstd.view(n, groups).to(statistics)
+
+
+def _nll_loss(by_gathering: Callable[..., Any], x: Tensor, target: Tensor, weight: Tensor | None, *rest: int) -> Any:
+    """torch's decomposition would round each weighted term."""
+    if weight is None:
+        return by_gathering(x, target, None, *rest)
+    return tuple(result.to(x.dtype) for result in by_gathering(_widen(x), target, _widen(weight), *rest))
+
+
+_NLL_LOSSES = [aten.nll_loss_forward.default, aten.nll_loss2d_forward.default]
+DECOMPOSITIONS |= {op: partial(_nll_loss, rule) for op, rule in get_decompositions(_NLL_LOSSES).items()}
 
 
 @_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)

@@ -28,6 +28,7 @@ _LIKE_PRODUCTS = """copysign floor_divide heaviside logaddexp logaddexp2 logical
     softplus_backward"""
 _PACKETS = [getattr(aten, name) for name in _LIKE_PRODUCTS.split()]
 _PRODUCTS = {packet.Tensor if "Tensor" in packet.overloads() else packet.default for packet in _PACKETS}
+_PRODUCTS.add(aten.div.Tensor_mode)
 BROADCASTING = _PRODUCTS | {
     op
     for op in RULES

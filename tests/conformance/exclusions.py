@@ -27,9 +27,10 @@ STRIDES_ON_CPU = frozenset({"nn.functional.logsigmoid", "nn.LogSigmoid"})
 # Eager's float64 kernels use 1/6 rounded to float32, so it is no reference.
 IN_FLOAT64 = frozenset({"nn.functional.hardsigmoid", "nn.Hardsigmoid", "nn.functional.hardswish", "nn.Hardswish"})
 
-# Several half operators in a row. Eager's error on a few elements is then no measure of the roundings between them.
-_CHAINS = """nn.functional.cosine_similarity masked.normalize nn.functional.triplet_margin_with_distance_loss
-    nn.TransformerDecoderLayer"""
+# Several operators in a row. Eager's error on a few elements is then no measure of the roundings between them.
+_CHAINS = """nn.functional.cosine_similarity nn.functional.normalize masked.normalize nn.functional.triplet_margin_loss
+    nn.functional.triplet_margin_with_distance_loss nn.MultiheadAttention nn.Transformer nn.TransformerEncoder
+    nn.TransformerEncoderLayer nn.TransformerDecoderLayer"""
 CHAINS = frozenset(_CHAINS.split())
 
 

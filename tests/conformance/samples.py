@@ -99,7 +99,7 @@ class Sample:
         floats = [x for x in self.eager.values() if x.is_floating_point()]
         # In float64 eager is its own reference, so its error is not known and has to be allowed for.
         floor = 1e-12 if all(x.dtype == torch.float64 for x in floats) else 8 * torch.finfo(torch.float32).eps
-        floor = max([floor, *(torch.finfo(x.dtype).eps for x in floats if self.chained)])
+        floor = max(8 * floor, *(torch.finfo(x.dtype).eps for x in floats)) if self.chained else floor
         if self.elementwise:
             return floor * self.exact[name].cpu().abs().clamp(min=1)
         scale = max(

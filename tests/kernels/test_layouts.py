@@ -66,7 +66,11 @@ def test_an_expanded_half_operand_has_no_say_in_the_layout(dynamic):
     assert_like_eager(Compiled(fn, "evaluator", dynamic), randn(6, 1, 1, grad=True), randn(2, 6, 3, 4, nhwc=True))
 
 
-@pytest.mark.parametrize("op", [torch.copysign, torch.floor_divide, torch.xlogy, torch.logaddexp, torch.logical_and])
+def floored(a, b):
+    return torch.div(a, b, rounding_mode="floor")
+
+
+@pytest.mark.parametrize("op", [torch.copysign, torch.floor_divide, floored, torch.xlogy, torch.logical_and])
 def test_the_first_operand_decides_the_layout(op):
     def fn(a, b):
         return op(a, b), op(b, a), op(a, b).contiguous(), op(a[:, :1], b[0])

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -176,3 +177,10 @@ def test_a_sum_of_exponentials_under_another_shift_keeps_its_nan(target):
     compiled = Compiled(lambda x: (x - x.amin(1, True)).exp().sum(1) * x.amax(1), target)
     assert compiled(x).isnan().tolist() == [False, True, False, False]
     compiled.assert_all_fused()
+
+
+def test_a_weighted_loss_is_rounded_once():
+    x, target, weight = randn(64, 3) * 4, torch.randint(3, (64,)), randn(3)
+    loss = partial(F.nll_loss, reduction="sum")
+    ours = Compiled(lambda *args: loss(*args), "evaluator")(x, target, weight)
+    assert ours == loss(x.double(), target, weight.double()).half()
