@@ -23,6 +23,7 @@ from fxpasses.cuda import estimator
 from fxpasses.cuda.limits import H100
 
 SHARPNESS = 25  # of the soft choice between plans: one that looks 4% slower is e times less likely
+STEPS = 900
 MEMBERS, HIDDEN = 4, 16  # the network is the mean of several, which makes one's mistakes hard to pick
 
 
@@ -38,19 +39,23 @@ class Measurements:
     def by_region(self, x: Tensor, reduce: str) -> Tensor:
         return x.new_zeros(len(self.names)).scatter_reduce(0, self.region, x, reduce, include_self=False)[self.region]
 
+    def soft_regret(self, predicted: Tensor, used: Tensor) -> Tensor:
+        chance = (-SHARPNESS * (predicted - self.by_region(predicted.detach(), "amin"))).exp()
+        return (used * chance / self.by_region(chance, "sum") * self.excess).sum() / len(self.names)
+
     def fit_weights(self, used: Tensor) -> dict[str, dict[str, float]]:
         counts = {g: {name: torch.tensor(n).float() for name, n in named.items()} for g, named in self.counts.items()}
         logs = {group: torch.full([len(named)], -1.5, requires_grad=True) for group, named in counts.items()}
         optimiser = torch.optim.Adam(logs.values(), lr=0.08)
         importance = used / (1 + 4 * self.excess)  # only the good plans have to be told apart
-        for step in range(900):
+        for step in range(STEPS):
             weights = {group: dict(zip(named, logs[group].exp(), strict=True)) for group, named in counts.items()}
             predicted = estimator.weighted(counts, weights).log()
             error = smooth_l1_loss(predicted, self.log_us, reduction="none", beta=0.05)
-            chance = (-SHARPNESS * (predicted - self.by_region(predicted.detach(), "amin"))).exp()
-            regret = (used * chance / self.by_region(chance, "sum") * self.excess).sum() / len(self.names)
             optimiser.zero_grad()
-            ((importance * error).sum() / importance.sum() + regret * (step > 300)).backward()
+            (
+                (importance * error).sum() / importance.sum() + self.soft_regret(predicted, used) * (step > 300)
+            ).backward()
             optimiser.step()
         return {group: {name: rounded(w) for name, w in named.items()} for group, named in weights.items()}
 
@@ -66,15 +71,18 @@ class Measurements:
             torch.manual_seed(seed)
             layers = torch.nn.Linear(x.shape[1], HIDDEN), torch.nn.Tanh(), torch.nn.Linear(HIDDEN, 1, bias=False)
             members.append(member := torch.nn.Sequential(*layers))
-            optimiser = torch.optim.Adam(member.parameters(), 5e-3, weight_decay=7e-4)
-            for _ in range(900):
-                error = base + member(x)[:, 0] - self.log_us
+            optimiser = torch.optim.Adam(member.parameters(), weight_decay=4e-4)
+            rate = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, STEPS, cycle_momentum=False)
+            for _ in range(STEPS):
+                predicted = base + member(x)[:, 0]
+                error = predicted - self.log_us
                 # An error that all of a region's plans share changes no choice.
                 own = error - self.by_region(error * importance, "sum") / (self.by_region(importance, "sum") + 1e-9)
                 loss = smooth_l1_loss(own, torch.zeros_like(own), reduction="none", beta=0.05) + 0.2 * error.abs()
                 optimiser.zero_grad()
-                ((importance * loss).sum() / importance.sum()).backward()
+                ((importance * loss).sum() / importance.sum() + self.soft_regret(predicted, used) / 2).backward()
                 optimiser.step()
+                rate.step()
         network = {
             "mean": mean,
             "deviation": deviation,

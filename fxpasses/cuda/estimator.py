@@ -22,7 +22,7 @@ from fxpasses.cuda.plan import Plan, Team, is_ragged, shared_bytes, tiles
 
 FITTED = Path(__file__).with_name("fitted_costs.json")
 SOFTNESS = 3
-MAX_CORRECTION = 0.5  # of the logarithm of the time
+MAX_CORRECTION = 0.6  # of the logarithm of the time
 
 Counts = dict[str, dict[str, Any]]  # for each group and name, an array with one number for each plan
 
@@ -65,11 +65,13 @@ def features(counts: Counts, weights: Mapping[str, Mapping[str, float]], own: Se
 
 
 def traits(demand: Demand, plan: Plan, limits: Limits) -> list[float]:
-    resident, fetched = max(plan.resident, 1), max(1, demand.fetched)
+    resident, fetched, size = max(plan.resident, 1), max(1, demand.fetched), demand.itemsizes[0]
+    blocks, fast = tiles(demand, plan) * plan.parts, plan.width if demand.across else plan.height
     magnitudes = (
-        *(plan.vector * demand.itemsizes[0], plan.width, plan.height, plan.threads),
-        *(plan.items, plan.unroll, plan.parts, plan.unroll * plan.vector * fetched),
-        tiles(demand, plan) * plan.parts / limits.processors,
+        *(plan.vector * size, fast * plan.vector * size, plan.width, plan.height, plan.threads),
+        *(plan.items, plan.unroll, plan.parts, plan.unroll * plan.vector * fetched, blocks / limits.processors),
+        *(size, demand.rows, demand.run * size, math.gcd(demand.run * size, 128)),
+        *(1 + demand.fetched, 1 + demand.invariants, 1 + demand.state),
         1 + sum(phase.instructions for phase in demand.phases),
     )
     return [
@@ -77,7 +79,10 @@ def traits(demand: Demand, plan: Plan, limits: Limits) -> list[float]:
         *(plan.team is team for team in Team),
         *(plan.stash / plan.items, bool(plan.prefetch), plan.in_registers, plan.resident),
         *(demand.across, demand.fold > 1, demand.segment > 1, len(demand.staged), demand.crosswise > 0),
-        *(len(demand.phases), demand.held, is_ragged(demand, plan.vector)),
+        *(len(demand.phases), demand.held, is_ragged(demand, plan.vector), demand.crossed > 0),
+        fast % 32 == 0 or 32 % fast == 0,
+        demand.rows * demand.columns / (blocks * plan.threads * plan.items * plan.vector),  # the lanes that have work
+        blocks / limits.processors / math.ceil(blocks / limits.processors),
         registers(demand, plan) * plan.threads * resident / limits.registers,
         shared_bytes(demand, plan) * resident / limits.shared,
     ]

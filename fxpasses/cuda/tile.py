@@ -14,6 +14,8 @@ from fxpasses.cuda.sizes import Facts
 from fxpasses.fusion.index import ONE, ZERO, Axis, Indirect, Poly, extent_of, unflatten
 from fxpasses.fusion.ir import Access, Region, Value, lead_access
 
+STRIP = 16  # tiles that a transposing kernel finishes together, so that it reads and writes neighbouring memory
+
 
 class Tile:
     """The code for one tile of columns. It may use `block`, `thread`, `tile`, `part`, `tx`, `ty` and `items`."""
@@ -44,6 +46,9 @@ class Tile:
         self.parts = Poly.of(plan.parts) if demand.state else frame.pieces(self.rows, plan.items * plan.height)
         self.step = plan.height * (plan.parts if self.interleaved else 1)
         self.blocks = (Poly.of(plan.slots) if plan.slots else self.count) * self.parts
+        self.in_strips = bool(layout.staged) and self.parts != 1 and frame.bound(self.count) > 8 * STRIP
+        if self.in_strips:
+            self.blocks = frame.pieces(self.count, STRIP) * STRIP * self.parts
         self.valid = self._place_thread()
         self.placement = self.lines.copy()
 
@@ -113,6 +118,12 @@ class Tile:
         tx, ty = ("%", "/") if self.layout.across else ("/", "%")
         lines = ["const int thread = threadIdx.x;"]
         lines.append(f"const int tx = threadIdx.x {tx} {fast}, ty = threadIdx.x {ty} {fast};")
+        if self.in_strips:
+            parts, strip = f"(unsigned){text(self.parts)}", f"block / {STRIP}u"
+            lines.append(
+                f"const I first_tile = {strip} / {parts} * {STRIP} + block % {STRIP}u, part = {strip} % {parts};"
+            )
+            return [*lines, f"if (first_tile >= {text(self.count)}) return;"]
         # Neighbouring blocks take neighbouring memory, but a cluster's blocks must be consecutive.
         if self.layout.across and plan.team is not Team.CLUSTER:
             tiles = text(Poly.of(plan.slots) if plan.slots else self.count)

@@ -1,6 +1,7 @@
 """Transposes some of a large reduction's tensors in kernels of their own, so that all its tensors run one way.
 
-A pointwise kernel transposes at nearly the speed of a copy. One that reduces would go element by element.
+A pointwise kernel transposes at nearly the speed of a copy. One that reduces goes element by element, which costs less
+than the copy only while it reads each element once.
 """
 
 from __future__ import annotations
@@ -15,13 +16,15 @@ from fxpasses.fusion.builder import Builder
 from fxpasses.fusion.index import Axis, Poly, extent_of, flatten, product
 from fxpasses.fusion.ir import Access, Region, Store, Value, fastest_axis, memory_order, shape_of, val
 
-MIN_ELEMENTS = 1 << 20  # below this, the extra launch costs more
+MIN_ELEMENTS = 1 << 23
+MIN_REDUCED = 1 << 16  # below this, a few neighbouring columns stay on chip from one phase to the next
 MIN_STRIDE = 16  # below this, L1 merges the strided accesses
 
 
 def uncrossed(region: Region) -> list[Region]:
     """The copies that come before, the region, and the copies that come after."""
-    if not region.reduced or extent_of(region.axes).hint < MIN_ELEMENTS:
+    large = extent_of(region.reduced).hint >= MIN_REDUCED and extent_of(region.axes).hint >= MIN_ELEMENTS
+    if not large or len(region.phases) < 2:
         return [region]
     whole = [access for access in reversed(region.accesses) if _is_whole(access, region.axes)]
     weights = Counter(fastest_axis(access) for access in whole for _ in range(access.dtype.itemsize))

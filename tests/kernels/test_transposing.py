@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxpasses.cuda import tile
 from fxpasses.cuda.layout import SMALL_ELEMENTS
 from fxpasses.cuda.limits import H100
 from fxpasses.cuda.planner import choose_plan
@@ -19,6 +20,8 @@ pytestmark = pytest.mark.parametrize("target", ["emulator", GPU])
 def small_counts_as_large(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(crossing, "MIN_ELEMENTS", 1000)
+    monkeypatch.setattr(crossing, "MIN_REDUCED", 16)
+    monkeypatch.setattr(tile, "STRIP", 3)
 
 
 def reducing(compiled):
@@ -50,9 +53,9 @@ def test_a_reduction_reads_a_transposed_copy(target, dynamic):
 
 
 def test_a_reduction_turns_to_the_direction_of_most_of_its_tensors(target):
-    compiled = Compiled(lambda x, y, z: (x * y.mT * z.mT).sum(1), target)
-    compiled.check([randn(3, 37, 50), randn(3, 50, 37), randn(3, 50, 37)])
-    assert reducing(compiled) == [[False, True]]
+    compiled = Compiled(lambda x, y, z, w: (x * y.mT * z.mT * w.mT).softmax(1), target)
+    compiled.check([randn(3, 37, 50), *(randn(3, 50, 37) for _ in range(3))])
+    assert reducing(compiled) == [[False, True, False]]
 
 
 def test_an_update_in_place_goes_through_a_copy(target):
