@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from cupy_backends.cuda.api import driver
 from fxpasses._torch import cuda_runtime, raw_allocator
 from fxpasses.cuda import nvrtc
 from fxpasses.cuda.driver import COOPERATIVE, PROGRAMMATIC_STREAM_SERIALIZATION, Buffers, launcher
-from fxpasses.cuda.launcher import Start
+from fxpasses.cuda.launcher import Pending, Start
 from fxpasses.cuda.limits import limits_of
 from fxpasses.cuda.reproducer import compile_failure
 from fxpasses.cuda.source import Source, full_text
@@ -41,17 +41,22 @@ class Gpu:
         with torch.cuda.device(index):
             self._buffers = Buffers(index)
 
-    def load(self, sources: Iterable[tuple[Source, Kernel]]) -> list[tuple[Source, Start]]:
-        """Each source compiles while the next is being written."""
-        order, binaries = [], {}
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool:
-            for source, kernel in sources:
-                order.append(source)
-                if source.code not in self.kernels and source.code not in binaries:
-                    binaries[source.code] = source, pool.submit(self._cubin, source, kernel)
-            for source, binary in binaries.values():
+    def load(self, sources: Iterable[tuple[Source, Kernel]]) -> list[tuple[Source, Pending]]:
+        """Each source compiles while the next is being written, and then while Dynamo builds its guards."""
+        order, binaries, pool = [], {}, ThreadPoolExecutor(min(os.cpu_count() or 1, 32))
+        for source, kernel in sources:
+            order.append(source)
+            if source.code not in self.kernels and source.code not in binaries:
+                binaries[source.code] = source, pool.submit(self._cubin, source, kernel)
+        pool.shutdown(wait=False)
+
+        def finish(wanted: Source) -> Start:
+            for source, binary in list(binaries.values()):  # all of them, so that none fails after another has run
                 self.add(source, binary.result())
-        return [(source, self.starter(source)) for source in order]
+            binaries.clear()
+            return self.starter(wanted)
+
+        return [(source, partial(finish, source)) for source in order]
 
     def _cubin(self, source: Source, kernel: Kernel) -> bytes:
         try:

@@ -22,6 +22,7 @@ from fxpasses.fusion.schedule import Kernel, Schedule
 from fxpasses.fusion.support import DTYPES
 
 Start = Callable[[int, bytes], None]  # takes the number of blocks and the packed parameters, and adds the scratch
+Pending = Callable[[], Start]  # waits for the compiler
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in sorted(DTYPES, key=str)}
 
 
@@ -30,7 +31,7 @@ class Device(Protocol):
 
     limits: Limits
 
-    def load(self, sources: Iterable[tuple[Source, Kernel]]) -> list[tuple[Source, Start]]: ...
+    def load(self, sources: Iterable[tuple[Source, Kernel]]) -> list[tuple[Source, Pending]]: ...
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
@@ -64,7 +65,7 @@ class Launcher(dict[Any, tuple[Start, int, bytes]]):
     def __init__(self, kernel: Kernel, symbols: list[Any], device: Device, peers: list[Launcher]) -> None:
         self.kernel, self.symbols, self.device = kernel, symbols, device
         self.peers = peers  # the graph's launchers on this device, which will meet the same sizes
-        self.compiled: dict[Any, tuple[Source, Start]] = {}
+        self.compiled: dict[Any, tuple[Source, Pending]] = {}
         self._sizes, self._arguments = kernel_symbols(kernel), arguments(kernel)
         self._inputs = [node for node in kernel.inputs if node in self._arguments]
         self.launch = device.guard(self._write_launch())
@@ -121,9 +122,9 @@ class Launcher(dict[Any, tuple[Start, int, bytes]]):
         if _key(facts) not in self.compiled:
             others = [(peer, peer.facts(bound)) for peer in self.peers if peer is not self and bound]
             _compile(self.device, [(self, facts), *others])
-        source, start = self.compiled[_key(facts)]
+        source, pending = self.compiled[_key(facts)]
         sizes = [evaluate(size, bound) for size in source.parameters if isinstance(size, Poly)]
-        return self.setdefault(key, (start, evaluate(source.blocks, bound), _packer("q" * len(sizes))(*sizes)))
+        return self.setdefault(key, (pending(), evaluate(source.blocks, bound), _packer("q" * len(sizes))(*sizes)))
 
 
 def _key(facts: Facts) -> Any:

@@ -86,7 +86,7 @@ class Emulator:
         return tracked
 
     def load(self, sources):
-        return [(source, partial(self._start, source)) for source, _ in sources]
+        return [(source, lambda source=source: partial(self._start, source)) for source, _ in sources]
 
     def _start(self, source, blocks, parameters):
         assert source.shared_bytes + 1024 <= self.limits.shared and source.cluster <= self.limits.cluster

@@ -124,7 +124,7 @@ def test_a_compile_failure_names_the_region_and_saves_its_reproducer():
 @pytest.mark.gpu
 def test_a_compile_failure_reaches_the_caller(monkeypatch):
     monkeypatch.setitem(OPERATORS, "sin", replace(OPERATORS["sin"], cuda="no_such_function({0})"))
-    with pytest.raises(Exception, match=FxPassesError.__name__) as caught:
+    with pytest.raises(FxPassesError) as caught:
         Compiled(lambda x: x.sin(), "gpu")(randn(8, dtype=torch.float32))
     assert_reproduces(caught.value)
 
