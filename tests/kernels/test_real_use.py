@@ -57,7 +57,8 @@ def test_threads_on_two_streams_beside_a_long_kernel():
             results = [step(compiled, inputs[number]) for _ in range(20)]
             return all(all(map(torch.equal, result, expected[number])) for result in results)
 
-    with ThreadPoolExecutor(4) as pool:
+    # Under `dynamic=False` torch switches this off around each call, and threads that overlap can leave it off.
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=True), ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(4)))
     torch.cuda.synchronize()
     assert len(compiled.graphs) == 2
