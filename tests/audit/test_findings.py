@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fxpasses
+from fxpasses.fusion import crossing
 from fxpasses.fusion.evaluator import Evaluator
 from fxpasses.options import Options
 from fxpasses.pipeline.compiler import Compiler
@@ -143,3 +144,14 @@ def test_a_fault_of_ours_is_not_blamed_on_the_model(monkeypatch):
     monkeypatch.setattr("fxpasses.cuda.compile_graph", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError), torch._dynamo.config.patch(suppress_errors=True):
         fxpasses.audit(nn.Tanh(), torch.ones(3))
+
+
+def test_a_transposed_copy_is_a_region_of_its_own(monkeypatch):
+    monkeypatch.setattr(crossing, "MIN_ELEMENTS", 1000)
+    monkeypatch.setattr(crossing, "MIN_REDUCED", 16)
+    x, y = torch.randn(37, 50), torch.randn(50, 37)
+    report = fxpasses.audit(lambda x, y: (x * y.T).softmax(1), x, y, run=True)
+    copy, softmax = report.regions
+    assert (copy.operators, copy.bytes_before, copy.bytes_after) == (("clone",), 0, 2 * y.nbytes)
+    assert softmax.operators == ("mul", "softmax")
+    assert "_transposed" in report.picture() and "_transposed" in report.script(1)
