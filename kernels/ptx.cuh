@@ -75,7 +75,7 @@ FXP_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "mem
 template <int PENDING> FXP_DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // From sm_90 on, a kernel may start before the one before it has finished, and must touch no memory until this.
-// Letting the next one start sooner still, with launch_dependents, packs its blocks onto too few processors.
+// Letting the next one start sooner still, with launch_dependents, makes some cluster kernels much slower.
 FXP_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -59,7 +59,7 @@ class Trial:
 
 
 class Collector:
-    """A target that only allocates. Tracing gives meta tensors the strides that it gives CUDA ones."""
+    """A target that only allocates. Meta tensors are traced more like CUDA ones than CPU tensors are."""
 
     device_type = "meta"
 

@@ -13,6 +13,7 @@ from fxpasses.cuda.plan import (
     Plan,
     Team,
     ceil_div,
+    fast_and_slow,
     is_direct,
     is_ragged,
     lead_in,
@@ -73,7 +74,7 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
     batches = 1 if lands else ceil_div(plan.items, plan.unroll) * (1 + spilled * (len(demand.phases) - 1))
     over = max(0, needed * plan.threads * max(plan.resident, 1) / limits.registers - 0.95)
     exchanged = demand.state * lanes * (not is_direct(demand, plan))
-    fast, slow = (plan.width, plan.height) if demand.across else (plan.height, plan.width)
+    fast, slow = fast_and_slow(demand, plan)
     crossed = demand.crossed * elements * (1 + spilled * (len(demand.phases) > 1))
     stretch = min(plan.items * plan.height, demand.rows)  # of a staged operand, in one block
     staged = sum(demand.staged) * elements

@@ -18,7 +18,7 @@ import numpy as np
 from fxpasses.cuda.cost import registers, terms
 from fxpasses.cuda.demand import Demand
 from fxpasses.cuda.limits import Limits
-from fxpasses.cuda.plan import Plan, Team, is_ragged, shared_bytes, tiles
+from fxpasses.cuda.plan import Plan, Team, fast_and_slow, is_ragged, shared_bytes, tiles
 
 FITTED = Path(__file__).with_name("fitted_costs.json")
 SOFTNESS = 3
@@ -66,7 +66,7 @@ def features(counts: Counts, weights: Mapping[str, Mapping[str, float]], own: Se
 
 def traits(demand: Demand, plan: Plan, limits: Limits) -> list[float]:
     resident, fetched, size = max(plan.resident, 1), max(1, demand.fetched), demand.itemsizes[0]
-    blocks, fast = tiles(demand, plan) * plan.parts, plan.width if demand.across else plan.height
+    blocks, fast = tiles(demand, plan) * plan.parts, fast_and_slow(demand, plan)[0]
     magnitudes = (
         *(plan.vector * size, fast * plan.vector * size, plan.width, plan.height, plan.threads),
         *(plan.items, plan.unroll, plan.parts, plan.unroll * plan.vector * fetched, blocks / limits.processors),

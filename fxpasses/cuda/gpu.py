@@ -56,7 +56,7 @@ class Gpu:
             binaries.clear()
             return self.starter(wanted)
 
-        return [(source, partial(finish, source)) for source in order]
+        return [(source, cache(partial(finish, source))) for source in order]
 
     def _cubin(self, source: Source, kernel: Kernel) -> bytes:
         try:

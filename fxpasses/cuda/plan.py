@@ -94,6 +94,11 @@ def tiles(demand: Demand, plan: Plan) -> int:
     return demand.columns // span * ceil_div(span + lead_in(demand, plan.vector), tile_columns(demand, plan))
 
 
+def fast_and_slow(demand: Demand, plan: Plan) -> tuple[int, int]:
+    """A block's threads along the direction of its vectors, and along the other."""
+    return (plan.width, plan.height) if demand.across else (plan.height, plan.width)
+
+
 def is_direct(demand: Demand, plan: Plan) -> bool:
     """Whether each thread reduces its columns alone."""
     return demand.across and plan.height * plan.parts * demand.fold * demand.segment == 1
@@ -105,6 +110,12 @@ def exchange_pitch(plan: Plan) -> int:
 
 def staged_columns(demand: Demand, plan: Plan) -> int:
     return tile_columns(demand, plan) + lead_in(demand, plan.vector)
+
+
+def column_words(plan: Plan, itemsize: int, skewed: bool) -> int:
+    """The 16-byte words that hold one staged column's rows. If skewed, those may start anywhere in the first."""
+    lanes = 16 // itemsize
+    return ceil_div(plan.items * plan.height + (lanes - 1) * skewed, lanes)
 
 
 def staging_pitch(words: int, plan: Plan) -> int:
@@ -121,8 +132,7 @@ def shared_bytes(demand: Demand, plan: Plan) -> int:
     columns = tile_columns(demand, plan)
     total = plan.stash * plan.threads * plan.vector * demand.held
     for itemsize in demand.staged:
-        words = ceil_div((plan.items * plan.height - 1) * itemsize, 16) + 1
-        total += 16 * staged_words(staged_columns(demand, plan), words, plan)
+        total += 16 * staged_words(staged_columns(demand, plan), column_words(plan, itemsize, skewed=True), plan)
     if not is_direct(demand, plan):
         partials = plan.width * plan.vector * exchange_pitch(plan) if demand.across else plan.threads // 32
         results = columns // demand.fold

@@ -16,6 +16,7 @@ from fxpasses.cuda.plan import (
     Plan,
     Team,
     ceil_div,
+    fast_and_slow,
     is_direct,
     is_ragged,
     lead_in,
@@ -68,7 +69,7 @@ def candidates(demand: Demand, limits: Limits) -> Iterator[Plan]:
 
 def _suits_both_directions(demand: Demand, block: Plan) -> bool:
     """A warp's load of a tensor that is contiguous the other way touches a line for each of the fast threads."""
-    fast, slow = (block.width, block.height) if demand.across else (block.height, block.width)
+    fast, slow = fast_and_slow(demand, block)
     extent = demand.rows if demand.across else demand.columns
     small = demand.columns * demand.rows <= SMALL_ELEMENTS
     most = max(8, 512 // extent)  # a block of few columns still needs its threads

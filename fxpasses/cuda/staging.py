@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fxpasses.cuda.frame import c_type, unrolled
-from fxpasses.cuda.plan import ceil_div, staged_columns, staged_words, staging_pitch
+from fxpasses.cuda.plan import ceil_div, column_words, staged_columns, staged_words, staging_pitch
 from fxpasses.cuda.scope import lane_axis
 from fxpasses.cuda.tile import Tile
 from fxpasses.fusion.index import ZERO, Axis, Poly
@@ -30,7 +30,7 @@ def _copy(tile: Tile, value: Value, lines: list[str]) -> str:
 
     coordinates = tile.coordinates(layout.columns, Poly.of(Axis(tile.columns, "column")))
     skewed = skew(coordinates) != 0
-    words = ceil_div(rows + (lanes - 1) * skewed, lanes)
+    words = column_words(plan, value.dtype.itemsize, skewed)
     start, lane = Poly.of(Axis(Poly.of(words), "y")) * lanes - skew(coordinates), lane_axis(lanes)
     coordinates |= tile.coordinates(layout.looped, top + start + lane)
     room = f"fxp::minimum((I){text(tile.rows - top)}, (I){rows}) - start"

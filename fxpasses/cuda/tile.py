@@ -8,7 +8,7 @@ from typing import Any
 from fxpasses.cuda.demand import Demand
 from fxpasses.cuda.frame import Frame, block
 from fxpasses.cuda.layout import Layout
-from fxpasses.cuda.plan import Plan, Team, is_ragged, lead_in, overhang, tile_columns
+from fxpasses.cuda.plan import Plan, Team, fast_and_slow, is_ragged, lead_in, overhang, tile_columns
 from fxpasses.cuda.scope import Operand, Scope, lane_axis
 from fxpasses.cuda.sizes import Facts
 from fxpasses.fusion.index import ONE, ZERO, Axis, Indirect, Poly, extent_of, unflatten
@@ -114,7 +114,7 @@ class Tile:
 
     def prologue(self) -> list[str]:
         plan, text = self.plan, self.frame.text
-        fast = plan.width if self.layout.across else plan.height
+        fast, _ = fast_and_slow(self.demand, plan)
         tx, ty = ("%", "/") if self.layout.across else ("/", "%")
         lines = ["const int thread = threadIdx.x;"]
         lines.append(f"const int tx = threadIdx.x {tx} {fast}, ty = threadIdx.x {ty} {fast};")

@@ -180,8 +180,8 @@ def test_a_large_reduction_over_crossed_layouts_fills_the_card(channels, limits)
     with torch.device("meta"):
         x, y = torch.empty(256, channels, 4096).half(), torch.empty(256, 4096, channels).half()
     graph = make_fx(lambda x, y: (x.float() * y.mT).sum((0, 2)), tracing_mode="fake")(x, y)
-    for kernel in partition(graph, "meta").kernels:
-        assert source.generate(kernel, source.example_facts(kernel), limits).blocks.hint >= limits.processors // 3
+    (kernel,) = partition(graph, "meta").kernels
+    assert source.generate(kernel, source.example_facts(kernel), limits).blocks.hint >= limits.processors // 3
 
 
 def test_a_transpose_of_channels_in_pairs_is_staged():
