@@ -77,6 +77,16 @@ def largest(x):
     return x.abs().nan_to_num(0, 0, 0).max().item() if x.numel() else 0.0
 
 
+def disturbance(x, dtype):
+    """Factors that move each element of `x` by up to an ulp of `dtype`."""
+    return 1 + (2 * torch.rand(x.shape, dtype=x.dtype, device=x.device) - 1) * torch.finfo(dtype).eps
+
+
+def reach(trials, exact, name):
+    """How far roundings can move a result, to judge by `trials` of the float64 reference with disturbed steps."""
+    return 4 * max(largest(trial[name] - exact[name]) for trial in trials)
+
+
 def faults(ours, eager, exact, noise, spread=largest):
     """An element may be off by a rounding, twice the `spread` of eager's errors, and `noise(name)`."""
     if ours.keys() != eager.keys():

@@ -71,9 +71,6 @@ class Program:
     def reference(self, disturbed=False):
         """The program in float64. Disturbed, each result and gradient that eager rounds is off by up to an ulp."""
 
-        def error(x, dtype):
-            return 1 + (2 * torch.rand(x.shape, dtype=x.dtype) - 1) * torch.finfo(dtype).eps
-
         def run(*inputs):
             values = {**NAMESPACE, **dict.fromkeys(FLOATS, torch.float64)}
             values.update(zip((x.name for x in self.inputs), inputs, strict=True))
@@ -82,9 +79,9 @@ class Program:
                 if step.rounds and step.exact:
                     x.data.copy_(x.to(step.dtype))
                 elif step.rounds and disturbed:
-                    x.data.mul_(error(x, step.dtype))
+                    x.data.mul_(judge.disturbance(x, step.dtype))
                 if disturbed and x.requires_grad:
-                    x.register_hook(lambda grad, dtype=step.dtype: grad * error(grad, dtype))
+                    x.register_hook(lambda grad, dtype=step.dtype: grad * judge.disturbance(grad, dtype))
             return [values[name] for name in self.outputs]
 
         return run
@@ -96,8 +93,7 @@ class Program:
 
         def noise(name):
             trials = (judge.observe(self.reference(disturbed=True), inputs, wide=True) for _ in range(TRIALS))
-            moved = max(judge.largest(trial[name] - exact[name]) for trial in trials)
-            return 4 * moved + self._cancellation(exact)
+            return judge.reach(trials, exact, name) + self._cancellation(exact)
 
         return judge.faults(judge.observe(compiled, on_device), judge.observe(self.function(), on_device), exact, noise)
 

@@ -5,6 +5,7 @@ import operator
 import traceback
 import warnings
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from functorch.compile import aot_function, nop
@@ -17,7 +18,7 @@ from fxpasses.fusion.lowering import RULES
 from fxpasses.passes.operators import Kind, _kind, operator_name
 from tests.conformance import judge
 
-BATCH = 12
+BATCH, TRIALS = 12, 12
 REFUSALS = (RuntimeError, TypeError, IndexError, ValueError)
 REWRITTEN = ("batch_norm", "convolution", "addmm", "mm", "bmm")
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "lift_fresh", "zero")
@@ -40,6 +41,21 @@ class Dispatched(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.operators.add(op)
         return op(*args, **(kwargs or {}))
+
+
+class Disturbed(TorchDispatchMode):
+    """Each float64 result that `dtype` would have to round is off by up to an ulp of it."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results = op(*args, **(kwargs or {}))
+        for x in judge.tensors_in(results):
+            if x.dtype == torch.float64 and not op.is_view:
+                x.mul_(judge.disturbance(x, self.dtype).where(x != x.to(self.dtype), 1))
+        return results
 
 
 def with_gaps(x):
@@ -99,13 +115,17 @@ class Sample:
         floats = [x for x in self.eager.values() if x.is_floating_point()]
         # In float64 eager is its own reference, so its error is not known and has to be allowed for.
         floor = 1e-12 if all(x.dtype == torch.float64 for x in floats) else 8 * torch.finfo(torch.float32).eps
-        floor = max(8 * floor, *(torch.finfo(x.dtype).eps for x in floats)) if self.chained else floor
         if self.elementwise:
             return floor * self.exact[name].cpu().abs().clamp(min=1)
         scale = max(
             [1.0, judge.largest(self.exact[name]), *(min(judge.largest(x.double()), 100) for x in self.tensors)]
         )
-        return floor * scale
+        return floor * scale + (judge.reach(self.disturbed, self.exact, name) if self.chained else 0)
+
+    @cached_property
+    def disturbed(self):
+        with Disturbed(next(x.dtype for x in self.eager.values() if x.is_floating_point())):
+            return [judge.observe(self, self.tensors, wide=True) for _ in range(TRIALS)]
 
 
 def run_samples(samples, target, search, most=None):
