@@ -54,13 +54,16 @@ template <class T> FXP_DEVICE T bitwise_left_shift(T a, T n) { return shifts_out
 template <class T> FXP_DEVICE T bitwise_right_shift(T a, T n) { return shifts_out(n) ? -(a < 0) : a >> n; }
 
 // Index arithmetic: the divisor is positive.
-template <class I> FXP_DEVICE I floor_quotient(I a, I b) { return a < 0 ? ~(~a / b) : a / b; }
+struct Divisor { int64 reciprocal; };  // a shift, and below it a multiplier
 FXP_DEVICE int quotient(int a, int b) { return (unsigned)a / (unsigned)b; }
+FXP_DEVICE int quotient(int a, Divisor b) { return (unsigned long long)(unsigned)a * (unsigned)b.reciprocal >> (b.reciprocal >> 32); }
 FXP_DEVICE int64 quotient(int64 a, int64 b) { return (unsigned long long)a / (unsigned long long)b; }
+template <class I, class D> FXP_DEVICE I floor_quotient(I a, D b) { return a < 0 ? ~quotient(~a, b) : quotient(a, b); }
 
-FXP_DEVICE int64 checked_index(int64 index, int64 extent, bool used) {
-  const bool valid = 0 <= index && index < extent;
-  if (used && !valid) report_bad_index();
+// The kernel reports a bad index last. A branch here would keep the loads around it apart.
+FXP_DEVICE int64 checked_index(int64 index, int64 extent, bool used, bool& out_of_range) {
+  const bool valid = (unsigned long long)index < (unsigned long long)extent;
+  out_of_range |= used & !valid;
   return valid ? index : 0;
 }
 

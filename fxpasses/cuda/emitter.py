@@ -28,6 +28,8 @@ class Function:
 def emit(region: Region, layout: Layout, demand: Demand, plan: Plan, facts: Facts) -> Function:
     tile = Tile(region, layout, demand, plan, facts)
     lines = _Emitter(tile).body()
+    if any(value.op == "checked" for value in region.values):
+        lines = ["bool out_of_range = false;", *lines, "if (out_of_range) report_bad_index();"]
     assert tile.frame.shared_bytes <= shared_bytes(demand, plan)
     return Function(plan, tile.frame, tile.blocks, [f"using I = {tile.frame.index_type};", *lines])
 

@@ -73,6 +73,22 @@ def array(element: str, name: str, count: int) -> str:
     return f"{element} {name}[{count}] = {{}};"
 
 
+class Reciprocal(sympy.Function):
+    """What `Divisor` holds: a multiplier, and above it a shift. Together they divide any number below 2**31 exactly."""
+
+    @classmethod
+    def eval(cls, size: Any) -> Any:
+        if not size.is_Integer:
+            return None
+        divisor = max(int(size), 1)
+        shift = 31 + (divisor - 1).bit_length()
+        return sympy.Integer(shift << 32 | -(-(1 << shift) // divisor))
+
+
+def _expression(size: Poly) -> Any:
+    return size.evaluate(lambda symbol: symbol.expr)
+
+
 class Frame:
     def __init__(self, facts: Facts, rewritten: dict[Symbol, Poly]) -> None:
         self.buckets, self.offsets, self.rewritten = dict(facts.buckets), facts.offsets, rewritten
@@ -106,14 +122,16 @@ class Frame:
     def size(self, poly: Poly) -> Poly:
         return poly.substitute(self.rewritten) if self.rewritten else poly
 
+    def least(self, size: Poly) -> int:
+        return size.evaluate(lambda symbol: self.buckets[symbol].least)
+
     def bound(self, poly: Poly) -> int:
         """No less than the magnitude of any partial sum."""
         totals = [0, 0]
         for (variable, symbols), factor in poly.terms.items():
             part = abs(factor) * math.prod(self.buckets[symbol].bound for symbol in symbols)
             if isinstance(variable, Quotient):
-                least = variable.divisor.evaluate(lambda symbol: max(self.buckets[symbol].bound // 2, 1))
-                part *= self.bound(variable.numerator) // least + 1
+                part *= self.bound(variable.numerator) // max(self.least(variable.divisor), 1) + 1
             elif variable:
                 part *= self.bound(variable.extent)
             totals[factor < 0] += part
@@ -124,10 +142,17 @@ class Frame:
         extra = piece - 1 if extra is None else extra
         if size.constant is not None or (size.multiple_of(piece) and extra < piece):
             return (size + extra) // piece
-        expr: Any = sympy.floor((size.evaluate(lambda symbol: symbol.expr) + extra) / piece)
+        expr: Any = sympy.floor((_expression(size) + extra) / piece)
         symbol = Symbol(str(expr), expr, (size.hint + extra) // piece)
-        self.buckets[symbol] = Bucket((self.bound(size) + extra) // piece, 1)
+        self.buckets[symbol] = Bucket((self.least(size) + extra) // piece, (self.bound(size) + extra) // piece, 1)
         return Poly.of(symbol)
+
+    def divisor(self, size: Poly) -> str:
+        """For dividing an `int`. Of a size that is not a constant, the host works out the reciprocal."""
+        if size.constant is not None:
+            return f"(int){self.text(size)}"
+        expr = Reciprocal(_expression(size))
+        return f"Divisor{{{self.parameter(Symbol(str(expr), expr, int(Reciprocal(size.hint))))}}}"
 
     def text(self, poly: Poly | int) -> str:
         poly = Poly.of(poly)
@@ -137,9 +162,11 @@ class Frame:
             factors = [f"(I){self.parameter(symbol)}" for symbol in symbols]
             if isinstance(variable, Quotient):
                 divide = "quotient" if variable.numerator.is_nonnegative else "floor_quotient"
-                operands = variable.numerator, variable.divisor
-                narrow = "int" if max(map(self.bound, operands)) < 2**31 else "I"  # 64-bit division is slow
-                factors.append(f"(I){divide}({', '.join(f'({narrow}){self.text(x)}' for x in operands)})")
+                if max(self.bound(variable.numerator), self.bound(variable.divisor)) < 2**31:  # 64 bits are slow
+                    operands = f"(int){self.text(variable.numerator)}, {self.divisor(variable.divisor)}"
+                else:
+                    operands = f"(I){self.text(variable.numerator)}, (I){self.text(variable.divisor)}"
+                factors.append(f"(I){divide}({operands})")
             elif isinstance(variable, Axis):
                 factors.append(variable.name)
             terms.append(" * ".join(factors if factor == 1 and factors else [*factors, str(factor)]))

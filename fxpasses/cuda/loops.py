@@ -26,7 +26,7 @@ class _Batch:
 
     count: int
     first: str = "0"
-    end: str = "items"
+    beyond: str = "j >= items"  # the positions to skip
     item: str = "j"  # which item is at position `j`
     ready: Places = field(default_factory=dict)
     keeps: Places = field(default_factory=dict)
@@ -34,7 +34,7 @@ class _Batch:
     once: str = "false"
 
     def each(self, lines: list[str]) -> list[str]:
-        head = [f"const int j = {self.first} + u, k = {self.item};", f"if (j >= {self.end}) continue;"]
+        head = [f"const int j = {self.first} + u, k = {self.item};", f"if ({self.beyond}) continue;"]
         return unrolled(self.count, head + lines)
 
 
@@ -52,7 +52,8 @@ class Loops:
         new = [value for value in at_hand if value not in self.held]
         if self.plan.in_registers:
             places = {value: self.register_place(value) for value in new if value.op != "load"}
-            self.run(work, _Batch(self.plan.items, ready=self.held, keeps=places), self.tile.lines)
+            batch = _Batch(self.plan.items, beyond=self.tile.lacks_item, ready=self.held, keeps=places)
+            self.run(work, batch, self.tile.lines)
         else:
             places = {value: self.ring_place(value) for value in new if self.plan.stash}
             self.ring(work, places)
@@ -91,7 +92,7 @@ class Loops:
             count = plan.unroll if lands or self.loads(work, ready, keeps) else min(plan.unroll, 2)
             self.fetched = {}
             body = [f"await_copies<{size - count}>();"] * lands
-            self.run(work, _Batch(count, "first_item", end, item, ready, keeps, kept, once), body)
+            self.run(work, _Batch(count, "first_item", f"j >= {end}", item, ready, keeps, kept, once), body)
             if landed and overflows:
                 body += unrolled(count, copy(f"first_item + {size} + u", f"j - {size} < {end}"))
             elif lands:

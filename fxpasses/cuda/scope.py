@@ -133,7 +133,7 @@ class Scope:
             case "checked":
                 position = self.value(value.args[0])
                 used, varies = self.condition(attr[1], lane_exists=position.varies)
-                call = f"checked_index({position}, {frame.text(frame.size(attr[0]))}, {used or 'true'})"
+                call = f"checked_index({position}, {frame.text(frame.size(attr[0]))}, {used or 'true'}, out_of_range)"
                 return self.define(value.dtype, call, varies or position.varies)
         return self.arithmetic(value, [self.value(arg) for arg in value.args])
 

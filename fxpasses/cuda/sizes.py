@@ -18,11 +18,11 @@ WIDEST_VECTOR = 16
 
 @dataclass(frozen=True)
 class Bucket:
-    """A symbol's value is at most `bound`, and a multiple of `factor`."""
+    """A symbol's value is from `least` to `bound`, and a multiple of `factor`."""
 
+    least: int
     bound: int
     factor: int
-    exact: bool = False  # it is `bound`
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,10 @@ class Facts:
         """`dynamic=True` also makes symbols of sizes that never change, so of several, those as traced are exact."""
         buckets = {}
         for symbol, n in values.items():
+            half = 1 << max(n - 1, 1).bit_length() - 1
             exact = len(values) > 1 and n == symbol.hint and n > 1
-            buckets[symbol] = Bucket(n if exact else 1 << max(n - 1, 1).bit_length(), math.gcd(n, WIDEST_VECTOR), exact)
+            span = (n, n) if exact else (half + 1 if half > 1 else 0, 2 * half)
+            buckets[symbol] = Bucket(*span, math.gcd(n, WIDEST_VECTOR))
         return Facts(buckets, offsets or {})
 
     def bound(self, size: Poly) -> int:
@@ -55,14 +57,14 @@ class Facts:
             if (step := math.gcd(missing, bucket.factor)) > 1:
                 smaller = Symbol(f"({symbol.name})/{step}", symbol.expr / step, symbol.hint // step)
                 rewritten[symbol] = Poly.of(smaller) * step
-                buckets[smaller] = Bucket(bucket.bound // step, bucket.factor // step)
+                buckets[smaller] = Bucket(-(-bucket.least // step), bucket.bound // step, bucket.factor // step)
                 size = size.substitute(rewritten)
         return rewritten, Facts(buckets, self.offsets)
 
 
 def with_constants(region: Region, facts: Facts) -> Region:
     """The region with numbers in place of the symbols whose values are known."""
-    known: dict[Any, Poly] = {symbol: Poly.of(b.bound) for symbol, b in facts.buckets.items() if b.exact}
+    known: dict[Any, Poly] = {symbol: Poly.of(b.bound) for symbol, b in facts.buckets.items() if b.least == b.bound}
     if not known:
         return region
     axes = {axis: Axis(axis.extent.substitute(known)) for axis in region.axes}

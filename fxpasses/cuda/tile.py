@@ -92,6 +92,13 @@ class Tile:
         self.lines.append(f"const int items = {items if exact else f'!valid ? 0 : {items}'};")
         return None if exact else "valid"
 
+    @property
+    def lacks_item(self) -> str:
+        """Tests `j`. Items that every size of the bucket has then share one branch and their address arithmetic."""
+        shares_all_rows = self.interleaved or self.parts == ONE
+        sure = self.frame.least(self.rows) // self.step if shares_all_rows and self.rows.constant is None else 0
+        return f"j < {sure} ? !{self.valid or 'true'} : j >= items" if sure else "j >= items"
+
     def _skew(self) -> str:
         """A thread's rows are a whole number of vectors apart, so the same lanes hang over its tile in all of them."""
         plan, text, size = self.plan, self.frame.text, tile_columns(self.demand, self.plan)
@@ -126,12 +133,14 @@ class Tile:
             return [*lines, f"if (first_tile >= {text(self.count)}) return;"]
         # Neighbouring blocks take neighbouring memory, but a cluster's blocks must be consecutive.
         if self.layout.across and plan.team is not Team.CLUSTER:
-            tiles = text(Poly.of(plan.slots) if plan.slots else self.count)
-            return [*lines, f"const I first_tile = block % (unsigned){tiles}, part = block / (unsigned){tiles};"]
-        parts = text(self.parts)
+            return [*lines, self._split_block("first_tile", "part", Poly.of(plan.slots) if plan.slots else self.count)]
         if self.count == ONE:
             return [*lines, "const I first_tile = 0, part = block;"]
-        return [*lines, f"const I first_tile = block / (unsigned){parts}, part = block % (unsigned){parts};"]
+        return [*lines, self._split_block("part", "first_tile", self.parts)]
+
+    def _split_block(self, fast: str, slow: str, size: Poly) -> str:
+        quotient = f"quotient((int)block, {self.frame.divisor(size)})"
+        return f"const I {slow} = {quotient}, {fast} = block - {slow} * (unsigned){self.frame.text(size)};"
 
     def loop(self) -> list[str]:
         """The tile's lines, once or for each tile that a persistent block takes."""

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxpasses.cuda import nvrtc, source
+from fxpasses.cuda.frame import Reciprocal
 from fxpasses.cuda.limits import A100, H100
 from fxpasses.cuda.reproducer import compile_failure
 from fxpasses.errors import FxPassesError
@@ -154,6 +155,23 @@ def test_fifty_sizes_compile_a_handful_of_kernels(target):
     launchers = [launcher for graph in compiled.graphs for launcher in graph.program.launchers]
     assert len(compiled.graphs) == 2
     assert len({source.code for launcher in launchers for source, _ in launcher.compiled.values()}) <= 6
+
+
+@pytest.mark.parametrize("target", ["emulator", GPU])
+def test_one_kernel_serves_both_ends_of_its_sizes(target):
+    compiled = Compiled(lambda x, bias: (x + bias).softmax(-1), target, dynamic=None)
+    for n in (100, 99, 65, 127, 129, 255):
+        assert_like_eager(compiled, randn(2, n, n), randn(n, n))
+    (launcher,) = compiled.graphs[-1].program.launchers
+    assert sum("Divisor{" in source.code for source, _ in launcher.compiled.values()) == 2
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 49, 64, 65, 50257, 2**30 - 1, 2**30 + 1, 2**31 - 1])
+def test_a_reciprocal_divides_exactly(divisor):
+    shift, multiplier = divmod(int(Reciprocal(divisor)), 2**32)
+    last = (2**31 - 1) // divisor * divisor
+    for n in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
+        assert n * multiplier >> shift == n // divisor
 
 
 @pytest.mark.parametrize("target", ["emulator", GPU])
