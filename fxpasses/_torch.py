@@ -205,6 +205,7 @@ def returned_inputs() -> tuple[dict[int, int], dict[int, int]]:
 class PlainCall(NamedTuple):
     mutated: list[int]  # the inputs whose versions must be bumped
     differentiable: list[bool]  # for each output
+    dynamic: dict[int, set[int]]  # the outputs' dimensions that Dynamo must not take as fixed in the next graph
 
 
 def plain_call(inputs: Sequence[Any]) -> PlainCall | None:
@@ -220,13 +221,28 @@ def plain_call(inputs: Sequence[Any]) -> PlainCall | None:
     epilogue = meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.num_intermediate_bases
     effects = meta.tokens or meta.is_rng_op_functionalized or meta.grad_enabled_mutation is not None
     subclasses = _has_subclasses(meta.subclass_fw_graph_out_meta)
-    if epilogue or effects or subclasses or meta.dynamic_outputs or len(meta.input_info) != len(inputs):
+    if epilogue or effects or subclasses or len(meta.input_info) != len(inputs):
         return None
     written = {storage_key(inputs[i]) for i in meta.mutated_graph_handled_indices}
     if sum(storage_key(x) in written for x in tensors if written and x.layout is torch.strided) > len(written):
         return None  # aliased inputs are merged into one base
     mutated = list(meta.mutated_graph_handled_indices_seen_by_autograd)
-    return PlainCall(mutated, [output.requires_grad for output in meta.output_info])
+    dynamic = {i: output.dynamic_dims for i, output in enumerate(meta.output_info) if output.dynamic_dims}
+    return PlainCall(mutated, [output.requires_grad for output in meta.output_info], dynamic)
+
+
+def marked_dynamic(outputs: Sequence[Any], call: PlainCall) -> Sequence[Any]:
+    for i, dims in call.dynamic.items():
+        _dynamic_marker()(outputs[i], dims)
+    return outputs
+
+
+@cache
+def _dynamic_marker() -> Callable[[torch.Tensor, set[int]], None]:
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    names = vars(runtime_wrappers)
+    return names.get("mark_dynamo_propagated_dynamic_indices") or names["maybe_mark_dynamic_helper"]  # in torch 2.11
 
 
 def is_plain_autograd() -> bool:

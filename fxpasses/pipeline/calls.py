@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from fxpasses._torch import PlainCall, increment_version, is_any_autocast_enabled, no_view_tracking
+from fxpasses._torch import PlainCall, increment_version, is_any_autocast_enabled, marked_dynamic, no_view_tracking
 from fxpasses.cuda.program import as_traced
 from fxpasses.errors import GraphError
 from fxpasses.passes.values import dense_strides, dim_order, is_dense, signature, size_hint, tensor_of
@@ -45,14 +45,14 @@ def without_wrappers(run: Boxed, call: PlainCall, inputs: Sequence[Any]) -> Call
     """A call that skips AOTAutograd's run-time wrappers, if they would have nothing to do for this inference graph."""
     if is_any_autocast_enabled() or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)):
         return None
-    if not (mutated := call.mutated):
+    if not (call.mutated or call.dynamic):
         return lambda *args: run([*args])
 
-    def mutating(*args: Any) -> Any:
-        increment_version([args[i] for i in mutated])
-        return run([*args])
+    def noting(*args: Any) -> Any:
+        increment_version([args[i] for i in call.mutated])
+        return marked_dynamic(run([*args]), call)
 
-    return mutating
+    return noting
 
 
 def describe(tensor: Any, strides: bool = False) -> str:

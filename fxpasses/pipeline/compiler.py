@@ -19,11 +19,12 @@ from fxpasses.passes import prepare_for_fusion, stamp_origins
 from fxpasses.passes.cancelling import cancel_casts
 from fxpasses.passes.records import Records, records_of
 from fxpasses.pipeline.aliases import view_inputs_themselves
+from fxpasses.pipeline.backward import Backward
 from fxpasses.pipeline.calls import Boxed, as_boxed, check_inputs, conform_inputs, in_aten, is_tangent, without_wrappers
 from fxpasses.pipeline.decomposing import decompose, decompositions_for
 from fxpasses.pipeline.replay import MAX_COPIED_BYTES, Replayer, gathering_small_results, why_not_replayable
 from fxpasses.pipeline.saved import choose_saved
-from fxpasses.pipeline.training import Training, is_static
+from fxpasses.pipeline.training import Training, is_joinable
 from fxpasses.pipeline.weights import fix_weight_sizes
 from fxpasses.rewrites import rewrite_for_partitioning, rewrite_for_speed
 from fxpasses.rewrites.attention import lift_query_masks
@@ -92,15 +93,18 @@ class Compiler:
 
         general = aot_compile(module, inputs, self._aot_settings(compile_graph))
         examples.clear()  # AOTAutograd keeps `compile_graph`, which would keep these tensors alive
-        if (call := next(iter(calls), None)) is None or "backward" in compiled:
+        if (call := next(iter(calls), None)) is None:
             return general
         if "inference" in compiled:
             return without_wrappers(compiled["inference"][1], call, inputs) or general
         forward, run = compiled["forward"]
         joint = forward.meta[_JOINT]
-        if not (joint.fused and is_static(forward, joint.backward)):
+        if not (joint.fused and is_joinable(call, forward, joint.backward)):
             return general
-        return Training(call, forward, run, joint.backward, functools.partial(self._compile, "backward"), general)
+        backward = Backward(joint.backward, functools.partial(self._compile, "backward"))
+        if "backward" in compiled:  # as it is for dynamic sizes, so that its guards count
+            backward.variants[backward.traced] = compiled["backward"][1]
+        return Training(call, forward, run, backward, general)
 
     def aot_options(self) -> dict[str, Any]:
         return self._aot_settings(lambda kind, gm, _: self._compile_checked(kind, gm))

@@ -1,6 +1,7 @@
 """How a compiled forward and backward behave inside autograd."""
 
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fxpasses.pipeline.training import MAX_VARIANTS
+from fxpasses.pipeline.backward import MAX_VARIANTS
 
 
 def head(x, w):
@@ -54,6 +55,43 @@ def test_a_gradient_is_read_in_whatever_layout_it_has(fusing, inputs):
     assert [len(graph.program.schedule.kernels) for graph in backward] == [1] * (MAX_VARIANTS + 1)
 
 
+def test_gradients_in_any_layout_under_dynamic_sizes(fusing):
+    def fn(x, w):
+        logits = torch.cat([x, x[1:]]) @ w  # its size is a formula
+        return logits.tanh(), logits.log_softmax(-1)[:, 0].mean()
+
+    compiled, w = fusing.compile(fn, dynamic=True), torch.nn.Parameter(fusing.randn(8, 24))
+    objectives = [
+        lambda y, loss: y.square().sum() + loss,
+        lambda y, loss: (y.t() @ y.detach().flip(0)).square().sum() + loss,
+        lambda y, loss: loss,
+        lambda y, loss: y.sum(),
+        lambda y, loss: y.sum(1).square().sum() + loss,
+    ]
+    for rows, objective in itertools.product((6, 11, 37), objectives):
+        x = fusing.randn(rows, 8, grad=True)
+        ours, eager = (torch.autograd.grad(objective(*run(x, w)), (x, w)) for run in (compiled, fn))
+        torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-3)
+    sizes = [[*map(str, tangent_sizes(graph))] for graph in fusing.graphs if graph.kind == "backward"]
+    assert len(sizes) == 4 and sizes[1:3] == [["1"], ["1"]] and sizes[3] != sizes[0]
+    fusing.assert_fused("forward", "backward")
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_marked_size_stays_dynamic_after_a_graph_break(fusing, grad):
+    def fn(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y.cos()
+
+    compiled = fusing.compile(fn)
+    for rows in (5, 7):
+        x = fusing.randn(rows, 8, grad=grad)
+        torch._dynamo.mark_dynamic(x, 0)
+        torch.testing.assert_close(compiled(x), x.sin().cos())
+    assert sum(graph.kind != "backward" for graph in fusing.graphs) == 2
+
+
 def test_a_summed_result_that_is_its_own_gradient(fusing, inputs):
     x, _ = inputs
     fusing.compile(lambda t: t.t() + 1)(x).sum().backward()
@@ -67,14 +105,15 @@ def test_a_gradient_that_is_negated_lazily(fusing, inputs):
     assert torch.equal(gradient, -2 * upstream)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("edited", ["input", "result", "view of a saved tensor"])
-def test_an_edit_of_what_backward_reads_is_an_error(fusing, inputs, edited):
+def test_an_edit_of_what_backward_reads_is_an_error(fusing, inputs, edited, dynamic):
     def fn(x, w):
         product = x @ w
         return product.view(2, 3, -1) if "view" in edited else product, product.sin().sum()
 
     x, w = inputs[0] * 1, inputs[1]
-    result, loss = fusing.compile(fn)(x, w)
+    result, loss = fusing.compile(fn, dynamic=dynamic)(x, w)
     (x if edited == "input" else result).mul_(2)
     with pytest.raises(RuntimeError, match=r"modified by an in-?place operation"):
         loss.backward()
