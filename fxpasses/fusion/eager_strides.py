@@ -24,8 +24,7 @@ from fxpasses.passes.values import dim_order, is_dense, same_layout
 aten = torch.ops.aten
 # Eager lays their results out as it does a product's. Fake tensors follow the steps of a formula instead.
 _LIKE_PRODUCTS = """copysign floor_divide heaviside logaddexp logaddexp2 logical_and logical_or logical_xor xlogy
-    special_xlog1py native_dropout_backward hardsigmoid_backward hardswish_backward hardtanh_backward logit_backward
-    softplus_backward"""
+    special_xlog1py hardsigmoid_backward hardswish_backward hardtanh_backward logit_backward softplus_backward"""
 _PACKETS = [getattr(aten, name) for name in _LIKE_PRODUCTS.split()]
 _PRODUCTS = {packet.Tensor if "Tensor" in packet.overloads() else packet.default for packet in _PACKETS}
 _PRODUCTS.add(aten.div.Tensor_mode)

@@ -21,8 +21,8 @@ OPERATORS, MODULES = (
     {name: reason for reason, names in table.items() for name in names.split()} for table in (_OPERATORS, _MODULES)
 )
 
-# On the CPU eager's result is always contiguous, unlike the traced one. Values and dtypes are still compared.
-STRIDES_ON_CPU = frozenset({"nn.functional.logsigmoid", "nn.LogSigmoid"})
+# Eager lays these results out in one way on the CPU, and tracing follows CUDA. Values and dtypes are still compared.
+STRIDES_ON_CPU = frozenset({"nn.functional.logsigmoid", "nn.LogSigmoid", "native_dropout_backward"})
 
 # Eager's float64 kernels use 1/6 rounded to float32, so it is no reference.
 IN_FLOAT64 = frozenset({"nn.functional.hardsigmoid", "nn.Hardsigmoid", "nn.functional.hardswish", "nn.Hardswish"})
@@ -30,7 +30,7 @@ IN_FLOAT64 = frozenset({"nn.functional.hardsigmoid", "nn.Hardsigmoid", "nn.funct
 # Several operators in a row. Eager's error on a few elements is then no measure of the roundings between them.
 _CHAINS = """nn.functional.cosine_similarity nn.functional.normalize masked.normalize nn.functional.triplet_margin_loss
     nn.functional.triplet_margin_with_distance_loss nn.MultiheadAttention nn.Transformer nn.TransformerEncoder
-    nn.TransformerEncoderLayer nn.TransformerDecoderLayer"""
+    nn.TransformerEncoderLayer nn.TransformerDecoderLayer nn.functional.binary_cross_entropy_with_logits"""
 CHAINS = frozenset(_CHAINS.split())
 
 

@@ -124,8 +124,14 @@ class Sample:
 
     @cached_property
     def disturbed(self):
+        """Trials with inputs off by an ulp of fp32, for cancellation inside a step, and with disturbed steps."""
+
+        def nearby(x):
+            return x.double() * judge.disturbance(x.double(), torch.float32) if x.is_floating_point() else x
+
+        trials = [judge.observe(self, list(map(nearby, self.tensors)), wide=True) for _ in range(TRIALS)]
         with Disturbed(next(x.dtype for x in self.eager.values() if x.is_floating_point())):
-            return [judge.observe(self, self.tensors, wide=True) for _ in range(TRIALS)]
+            return trials + [judge.observe(self, self.tensors, wide=True) for _ in range(TRIALS)]
 
 
 def run_samples(samples, target, search, most=None):
