@@ -19,6 +19,7 @@ import statistics
 import sys
 import time
 import types
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -74,21 +75,23 @@ def draw(workload: Workload) -> tuple[list[Tensor], Tensor]:
     return inputs, torch.randn_like(tree_leaves(workload.fn(*[t.clone() for t in inputs]))[0])
 
 
+def private_copy(fn: Any) -> Callable[..., Any]:
+    """Dynamo keeps its cache on the code object, and remembers by its name which sizes have changed."""
+    code = fn.__code__.replace(co_name=f"{fn.__name__}_{uuid.uuid4().hex}")
+    return types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+
+
 def build(workload: Workload, backend: str, inputs: list[Tensor]) -> Callable[..., Any]:
     if backend == "fuse":
         import fxpasses
 
         graph = make_fx(workload.fn, pre_dispatch=True)(*[t.clone() for t in inputs])
         return fxpasses.fuse(graph, inputs)
-    # Dynamo keeps its cache on the code object, so a copy keeps the rows apart.
-    fn: Any = workload.fn
-    copy = types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+    copy = private_copy(workload.fn)
     if backend.endswith(":batch"):
         for x in inputs:
             if len(x) == len(inputs[0]):
                 torch._dynamo.maybe_mark_dynamic(x, 0)
-        # Otherwise the sizes of an earlier row with this function would make other dimensions dynamic too.
-        torch._dynamo.config.automatic_dynamic_shapes = False
         return compiled(copy, backend.removesuffix(":batch"), fullgraph=True)
     return compiled(copy, backend, dynamic=False, fullgraph=True)
 
@@ -109,7 +112,7 @@ def prepare(source: Callable[[], list[Workload]], job: tuple[int, str]) -> Calla
     return lambda: row | measure(workload, fn)
 
 
-def measure(workload: Workload, fn: Callable[..., Any]) -> Row:
+def measure(workload: Workload, fn: Callable[..., Any], wall: bool = True) -> Row:
     inputs, upstream = draw(workload)
     n = workload.differentiable
     wide = [t.double() if t.is_floating_point() else t for t in inputs]
@@ -125,7 +128,7 @@ def measure(workload: Workload, fn: Callable[..., Any]) -> Row:
     assert [(t.dtype, t.shape) for t in outs] == [(t.dtype, t.shape) for t in eager], "dtype or shape"
     assert outs[0].stride() == eager[0].stride(), "strides"
     errors = [distances(outs, reference)]
-    row: Row = {"input_bytes": nbytes(inputs), "moved_bytes": moved, "wall_us": wall_us(calls)}
+    row: Row = {"input_bytes": nbytes(inputs), "moved_bytes": moved} | ({"wall_us": wall_us(calls)} if wall else {})
     row["gpu_us"] = graph_us(calls, lambda results: errors.append(distances(results, reference)))
     row["error"] = torch.cat([e / eager_error[: len(e)] for e in errors]).max().item()
     if not row["error"] < 10:

@@ -6,7 +6,7 @@ Each row is a new process with empty caches, and an eager step warms cuDNN befor
 Weights are random, so nothing is downloaded. busy_ms is the sum of kernel times in one step;
 library_ms is the part spent in convolutions, matrix products and attention, which no fuser touches.
 --accuracy turns dropout off and adds the distance of the logits, and of all gradients together, from
-the float64 result, as a multiple of eager's.
+the float64 result, as a multiple of eager's. With :batch after a backend, the batch size is dynamic.
 """
 
 from __future__ import annotations
@@ -67,6 +67,14 @@ def accuracy(task: Task, run: Callable[..., Any]) -> Row:
     return dict(zip(("logit_error", "grad_error"), errors, strict=True))
 
 
+def with_dynamic_batch(task: Task) -> Task:
+    """One sample fewer, so that the size that is timed is not the one that was traced."""
+    fewer = {x: x[:-1].clone() for x in (task.inputs, task.labels)}
+    for x in fewer.values():
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+    return replace(task, inputs=fewer[task.inputs], labels=fewer[task.labels])
+
+
 def prepare(args: argparse.Namespace, caches: str, job: tuple[str, str]) -> Callable[[], Row]:
     empty = tempfile.mkdtemp(dir=caches)
     os.environ.update({cache: os.path.join(empty, cache) for cache in CACHES})
@@ -77,8 +85,10 @@ def prepare(args: argparse.Namespace, caches: str, job: tuple[str, str]) -> Call
     with runner.memory_slot:
         step(task, task.model)
         torch.cuda.empty_cache()
-    run = compiled(task.model, job[1])
+    run = compiled(task.model, job[1].removesuffix(":batch"))
     start = time.perf_counter()
+    if job[1].endswith(":batch"):
+        step(with_dynamic_batch(task), run)
     loss = step(task, run).item()
     row = {"loss": round(loss, 4), "first_s": round(time.perf_counter() - start, 1)}
     return lambda: row | measure(task, run) | (accuracy(task, run) if args.accuracy else {})
@@ -108,7 +118,7 @@ def brief(row: Row) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("backends", nargs="+", help="eager, or BACKEND[:MODE] of torch.compile")
+    parser.add_argument("backends", nargs="+", help="eager, or BACKEND[:MODE] of torch.compile, or BACKEND:batch")
     names = f"all, any torchvision classifier, or some of: {' '.join(architectures.ALL)}"
     parser.add_argument("--models", nargs="+", default=["resnet50", "efficientnet_b0", "gpt2"], help=names)
     parser.add_argument("--batch", type=int, default=64)

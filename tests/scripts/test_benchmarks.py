@@ -2,6 +2,7 @@
 
 import os
 
+import changing
 import layers
 import measure
 import plot
@@ -66,3 +67,11 @@ def test_every_layer_runs_and_reaches_the_inputs_that_get_gradients():
             results = measure.Step(layer.fn, inputs, layer.differentiable, upstream)()
         gradients = results[len(results) - layer.differentiable :]
         assert [x.shape for x in gradients] == [x.shape for x in inputs[: layer.differentiable]]
+
+
+def test_changing_sizes_are_compared_with_the_same_static_ones():
+    done = {("p", None): {"kernels": 3, "gpu_us": {9: 8.0, 20: 3.0}}}
+    done |= {("p", 9): {"gpu_us": {9: 2.0}}, ("p", 20): {"gpu_us": {20: 3.0}}, ("q", None): {"failed": "no good"}}
+    expected = {"program": "p", "kernels": 3, "time over static": pytest.approx(2), "worst": 4, "at": 9}
+    assert changing.compare("p", done) == expected
+    assert changing.compare("q", done) == {"program": "q", "failed": "no good"}
