@@ -26,7 +26,7 @@ class _Batch:
 
     count: int
     first: str = "0"
-    beyond: str = "j >= items"  # the positions to skip
+    beyond: str = "j >= items"  # the positions past the last
     item: str = "j"  # which item is at position `j`
     ready: Places = field(default_factory=dict)
     keeps: Places = field(default_factory=dict)
@@ -34,7 +34,7 @@ class _Batch:
     once: str = "false"
 
     def each(self, lines: list[str]) -> list[str]:
-        head = [f"const int j = {self.first} + u, k = {self.item};", f"if ({self.beyond}) continue;"]
+        head = [f"const int j = {self.first} + u, k = {self.item};", f"if ({self.beyond}) break;"]
         return unrolled(self.count, head + lines)
 
 

@@ -139,8 +139,10 @@ class Tile:
         return [*lines, self._split_block("part", "first_tile", self.parts)]
 
     def _split_block(self, fast: str, slow: str, size: Poly) -> str:
-        quotient = f"quotient((int)block, {self.frame.divisor(size)})"
-        return f"const I {slow} = {quotient}, {fast} = block - {slow} * (unsigned){self.frame.text(size)};"
+        text = f"(unsigned){self.frame.text(size)}"
+        if size.constant is not None:  # a remainder shows the compiler its range
+            return f"const I {slow} = block / {text}, {fast} = block % {text};"
+        return f"const I {slow} = quotient((int)block, {self.frame.divisor(size)}), {fast} = block - {slow} * {text};"
 
     def loop(self) -> list[str]:
         """The tile's lines, once or for each tile that a persistent block takes."""
