@@ -214,6 +214,11 @@ class Site:
         value = self.build.make("checked", torch.int64, (position,), (extent, self.mask))
         return Poly.of(Indirect(value, extent))
 
+    def clamped(self, position: Value, extent: Poly) -> Poly:
+        b = self.build
+        below = b.apply("minimum", position, b.index(extent - 1, position.dtype))
+        return Poly.of(Indirect(b.apply("maximum", below, 0), extent))
+
     def uniform(self) -> Value:
         seeds = self.lowering.seeds
         seed = self.lowering.load(Access(seeds.of(val(self.node).device), ZERO))

@@ -151,6 +151,13 @@ def test_an_index_out_of_range_is_an_error_and_no_wild_read(name):
     assert_like_eager(compiled, table, torch.tensor([1, 7, 0]))
 
 
+def test_an_index_that_torch_vouches_for_is_clamped():
+    compiled = Compiled(lambda table, ids: torch.ops.aten._unsafe_index(table, [ids]), "emulator")
+    table = randn(8, 8, dtype=FLOAT)
+    assert torch.equal(compiled(table, torch.tensor([1, -2, 8, -9])), table[[1, 6, 7, 0]])
+    compiled.assert_all_fused()
+
+
 @pytest.mark.gpu
 def test_an_index_out_of_range_is_a_device_assert():
     script = """if True:

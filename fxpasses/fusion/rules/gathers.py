@@ -19,11 +19,14 @@ MAX_SCATTERED = 8  # every element tests every index of its row
 
 
 def _lookup(site: Site, indices: Node, at: Index, extent: Poly, wrap: bool = False) -> Poly:
-    b = site.build
-    position = b.cast(site.read(indices, at[len(at) - val(indices).ndim :]), torch.int64)
+    # With this operator torch's decompositions, such as resampling's, vouch for their indices.
+    vouched = site.node.target is aten._unsafe_index.Tensor
+    b, kind = site.build, position_type(extent) if vouched else torch.int64
+    position = b.cast(site.read(indices, at[len(at) - val(indices).ndim :]), kind)
     if wrap:
-        position = b.apply("where", b.apply("lt", position, 0), b.apply("add", position, b.index(extent)), position)
-    return site.checked(position, extent)
+        wrapped = b.apply("add", position, b.index(extent, kind))
+        position = b.apply("where", b.apply("lt", position, 0), wrapped, position)
+    return site.clamped(position, extent) if vouched else site.checked(position, extent)
 
 
 def _has_no_dimensions(node: Node, x: Node, *_: Any) -> str | None:

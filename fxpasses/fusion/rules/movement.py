@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxpasses.fusion.index import ZERO, Index, Indirect, Poly, dot, flatten, product, unflatten
+from fxpasses.fusion.index import ZERO, Index, Poly, dot, flatten, product, unflatten
 from fxpasses.fusion.ir import Mask, Value, position_type, shape_of, strides_of, val
 from fxpasses.fusion.lowering import Site, lowers, signed_argument, size_argument
 from fxpasses.fusion.rules.views import index_at, not_a_relayout, position, replaced
@@ -64,7 +64,7 @@ def _pad_with_own(mirrors: bool, site: Site, x: Node, pad: list[Any]) -> Value:
         at, last = (b.index(n, position_type(extent)) for n in (index[d], extent - 1))
         if mirrors:
             at = b.apply("sub", last, b.apply("abs", b.apply("sub", last, b.apply("abs", at))))
-        index[d] = Poly.of(Indirect(b.apply("maximum", b.apply("minimum", at, last), 0), extent))
+        index[d] = site.clamped(at, extent)
     return site.read(x, index)
 
 
