@@ -30,7 +30,7 @@ class Results:
         layout, plan = tile.layout, tile.plan
         self.direct = is_direct(tile.demand, plan)
         self.slots = tile_columns(tile.demand, plan) // tile.demand.fold
-        self.owner: list[str | None] = [tile.valid]
+        self.owner = tile.valid
         coordinates, lane = tile.column, tile.lane if self.direct else Poly()
         if not self.direct:
             self.members = min(floor_power(plan.threads // self.slots), 32) if layout.across else plan.height
@@ -46,10 +46,10 @@ class Results:
                 f"const bool has_slot = thread < {self.slots * self.members};",
                 f"const bool owner = has_slot && member == 0 && {position} < {self.end};",
             ]
-            self.owner = ["owner"]
+            self.owner = "owner"
             column = tile.clamped("column", position, kept, False, self.lines)
             coordinates = tile.coordinates(layout.kept, column) if layout.across else coordinates
-        self.scope = tile.scope(self.lines, coordinates, lane, provide=self._nested)
+        self.scope = tile.scope(self.lines, coordinates, lane, provide=self._nested, answers=self.owner)
 
     def combine(self, accumulators: dict[Value, str]) -> None:
         """Makes the reductions' results known to `scope`. All share each barrier."""
@@ -158,7 +158,7 @@ class Results:
         for store in self.tile.region.stores:
             if store.axes <= kept:
                 first = f"slot % {segment} == 0" if store.axes != kept else None
-                self.scope.store(store.access, store.value, [*self.owner, "part == 0", first])
+                self.scope.store(store.access, store.value, [self.owner, "part == 0", first])
 
 
 def finish_crosswise(tile: Tile, accumulators: dict[Value, str]) -> list[str]:

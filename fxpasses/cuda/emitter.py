@@ -43,9 +43,8 @@ class _Emitter:
             self.invariants = self.results.scope
         else:
             lane = tile.lane if tile.layout.across else Poly()
-            self.invariants = tile.scope(
-                tile.lines, tile.column, lane, provide=self.published, ragged=tile.ragged and tile.layout.across
-            )
+            traits = {"provide": self.published, "ragged": tile.ragged and tile.layout.across, "answers": tile.valid}
+            self.invariants = tile.scope(tile.lines, tile.column, lane, **traits)
         self.past_first_phase = False
 
     def body(self) -> list[str]:

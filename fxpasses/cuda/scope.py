@@ -55,6 +55,7 @@ class Scope:
     written: Container[Node] = ()  # the tensors that this kernel also stores
     once: str = "false"  # whether to tell L2 that the vectors it loads and stores are not needed again
     ragged: bool = False  # only the lanes from `first` to `last` exist
+    answers: str | None = None  # whether the thread answers for this point; one past the edge has meaningless results
     known: dict[Value, Operand] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -133,7 +134,8 @@ class Scope:
             case "checked":
                 position = self.value(value.args[0])
                 used, varies = self.condition(attr[1], lane_exists=position.varies)
-                call = f"checked_index({position}, {frame.text(frame.size(attr[0]))}, {used or 'true'}, out_of_range)"
+                used = " && ".join(filter(None, [self.answers, used])) or "true"
+                call = f"checked_index({position}, {frame.text(frame.size(attr[0]))}, {used}, out_of_range)"
                 return self.define(value.dtype, call, varies or position.varies)
         return self.arithmetic(value, [self.value(arg) for arg in value.args])
 

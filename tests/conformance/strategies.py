@@ -197,7 +197,8 @@ class Writer:
         if self.pick([True, False]):
             index = self.input([picks if e == d else n for e, n in enumerate(x.tensor.shape)], torch.int64)
             formula = self.pick(["{}.gather({}, {})", "{}.gather({}, {})", "{}.scatter({}, {}, 0.5)"])
-            self.line(formula.format(x, d, f"{index} % {x}.shape[{d}]"), x.exact)
+            found = [f"{x}.argmax({d}, keepdim=True)"] * x.exact
+            self.line(formula.format(x, d, self.pick([f"{index} % {x}.shape[{d}]", *found])), x.exact)
         else:
             index = f"{self.input([picks], torch.int64)} % {x}.shape[{d}]"
             self.line(self.pick([f"{x}.index_select({d}, {index})", f"{x}[{':, ' * d}{index} - 1]"]), x.exact)

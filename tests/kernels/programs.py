@@ -1,6 +1,7 @@
 """Programs that cover each kind of region, with the number of kernels that each must take."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -101,6 +102,11 @@ def group_norm(x, w, b):
     return F.silu(F.group_norm(x, 4, w, b))
 
 
+def at_argmax(dim, x, y):
+    best = x.argmax(dim, keepdim=True)
+    return (x * y.gather(dim, best)).scatter(dim, best, 0.0)
+
+
 # These also run under every kind of plan.
 CORE = [
     batch_norm(bn_silu, 24, 8, 16, 16),
@@ -129,6 +135,8 @@ CORE = [
     plain("amax_scale", lambda x: x / x.abs().amax(), (300, 171), dtype=BF16),
     plain("argmax", lambda x: (*x.max(1), x.argmin(1)), (6, 4099)),
     plain("column_argmax", lambda x: x.argmax(0), (900, 24), dtype=FLOAT),
+    plain("at_argmax", partial(at_argmax, 1), (5, 700), (5, 700), dtype=FLOAT),
+    plain("at_column_argmax", partial(at_argmax, 0), (300, 43), (300, 43), dtype=FLOAT),
     plain("add_transposed", lambda a, b: a + b.t(), (136, 200), (200, 136)),
     plain("pixel_shuffle", lambda x: F.pixel_shuffle(x, 2).sin(), (2, 8, 6, 16), kernels=(1, 1)),
     plain("relu_max_pool", lambda x: F.max_pool2d(x.relu(), 2), (2, 3, 8, 32), kernels=(1, 1)),

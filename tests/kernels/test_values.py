@@ -151,6 +151,16 @@ def test_an_index_out_of_range_is_an_error_and_no_wild_read(name):
     assert_like_eager(compiled, table, torch.tensor([1, 7, 0]))
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_index_from_a_reduction_is_checked_in_the_last_column_too(dim):
+    compiled = Compiled(lambda x: x - x.gather(dim, (x > 0).sum(dim, keepdim=True)), "emulator")
+    x = -torch.ones(43, 37)
+    assert_like_eager(compiled, x)
+    x.select(1 - dim, -1).neg_()
+    with pytest.raises(RuntimeError, match="index out of range"):
+        compiled(x)
+
+
 def test_an_index_that_torch_vouches_for_is_clamped():
     compiled = Compiled(lambda table, ids: torch.ops.aten._unsafe_index(table, [ids]), "emulator")
     table = randn(8, 8, dtype=FLOAT)
