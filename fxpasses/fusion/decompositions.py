@@ -130,6 +130,8 @@ def _resample(op: Any, by_indexing: Callable[..., Tensor], x: Tensor, size: list
     scales = [*(scale for scale in rest if not isinstance(scale, bool)), *[None] * len(size)][: len(size)]
     if any(scale not in (None, 1) and new == old for scale, new, old in zip(scales, size, x.shape[2:], strict=True)):
         return NotImplemented  # some of eager's kernels ignore a scale that is too small to change the size
+    if not (x.is_floating_point() or "nearest" in op.name()):
+        return NotImplemented  # eager blends bytes in fixed point, or not at all
     if op is aten.upsample_nearest2d.default and (window := _whole_scales(size, x.shape, scales)):
         n, c, h, w = x.shape
         y = x[:, :, :, None, :, None].expand(n, c, h, window[0], w, window[1]).reshape(n, c, *size)

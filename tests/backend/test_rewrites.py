@@ -7,7 +7,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxpasses.rewrites import products, rewrite_for_speed
-from tests.backend.support import Autocast, assert_like_eager
+from tests.backend.support import Autocast, Place, assert_like_eager
 
 aten = torch.ops.aten
 HALF = torch.float16
@@ -208,3 +208,12 @@ def test_interpolation_stays_whole_for_any_sizes(place, mode):
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
 def test_a_scale_that_leaves_the_size_as_it_is(place, mode):
     assert_like_eager(place.compile, lambda x: F.interpolate(x, scale_factor=1.1, mode=mode), place.randn(2, 3, 5, 6))
+
+
+def test_bytes_are_blended_as_in_eager():
+    def fn(image):
+        return F.interpolate(image + 1, scale_factor=1.7, mode="bilinear")
+
+    image, place = torch.randint(200, (2, 3, 4, 4), dtype=torch.uint8), Place("emulator")
+    assert torch.equal(place.compile(fn)(image), fn(image))
+    place.assert_fused("inference")
