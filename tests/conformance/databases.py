@@ -64,7 +64,7 @@ def check_entry(name, of_type, dtypes, exclusion, target, search, most):
     if exclusion:
         search.counts.update(["entries excluded", f"excluded: {name}, as {exclusion}"])
         return
-    dtypes = set(dtypes) - ({torch.float64} if name in exclusions.IN_FLOAT64 else set())
+    dtypes = set(dtypes) - {exclusions.DTYPES.get(name)}
     samples = _in_turns(of_type, dtypes, random.Random(f"{search.seed} {name}"))
     mistraced = target != "gpu" and name in exclusions.STRIDES_ON_CPU
     samples = (

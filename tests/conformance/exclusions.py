@@ -1,5 +1,7 @@
 """The entries of torch's databases that cannot be compared with eager, and why."""
 
+import torch
+
 _OPERATORS = {
     "its result is uninitialised memory": "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
     "its result is random; tests/kernels/test_dropout.py covers dropout": """
@@ -24,8 +26,11 @@ OPERATORS, MODULES = (
 # Eager lays these results out in one way on the CPU, and tracing follows CUDA. Values and dtypes are still compared.
 STRIDES_ON_CPU = frozenset({"nn.functional.logsigmoid", "nn.LogSigmoid", "native_dropout_backward"})
 
-# Eager's float64 kernels use 1/6 rounded to float32, so it is no reference.
-IN_FLOAT64 = frozenset({"nn.functional.hardsigmoid", "nn.Hardsigmoid", "nn.functional.hardswish", "nn.Hardswish"})
+# For each entry, a type in which eager is no reference. Its float64 kernels use 1/6 rounded to float32. It blends bytes
+# in fixed point, only on the CPU, and without Dynamo torch traces that as floating point.
+DTYPES = dict.fromkeys(("nn.functional.hardsigmoid", "nn.Hardsigmoid"), torch.float64)
+DTYPES |= dict.fromkeys(("nn.functional.hardswish", "nn.Hardswish"), torch.float64)
+DTYPES |= dict.fromkeys(("nn.functional.interpolate.bilinear", "nn.functional.upsample_bilinear"), torch.uint8)
 
 # Several operators in a row. Eager's error on a few elements is then no measure of the roundings between them.
 _CHAINS = """nn.functional.cosine_similarity nn.functional.normalize masked.normalize nn.functional.triplet_margin_loss
