@@ -130,7 +130,7 @@ class Scope:
                 self.lines.append(f"{fetch.type} {name}; {fetch.statement.replace('{}', name)}")
                 return self.bind(name + fetch.unpack, fetch.varies)
             case "random":
-                return self.random(self.value(value.args[0]), attr[0], self.index(attr[1]))
+                return self.random(self.value(value.args[0]), self.value(value.args[1]), self.index(attr))
             case "checked":
                 position = self.value(value.args[0])
                 used, varies = self.condition(attr[1], lane_exists=position.varies)
@@ -157,7 +157,7 @@ class Scope:
         template = operator.cuda if dtype.is_floating_point else operator.integer or operator.cuda
         return self.define(value.dtype, template.format(*args, f="f" * (dtype == torch.float32)), varies)
 
-    def random(self, seed: Operand, stream: int, position: Poly) -> Operand:
+    def random(self, seed: Operand, stream: Operand, position: Poly) -> Operand:
         first = self.first_lane(position)
         if first is not None and self.lanes % 4 == 0 and first.multiple_of(4):
             return self.bind(f"uniform_vector<{self.lanes}>({seed}, {stream}, {self.frame.text(first)})", True)

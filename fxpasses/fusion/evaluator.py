@@ -93,8 +93,8 @@ class _Evaluation:
                 loaded = self.memory(attr.tensor).index_select(0, (address * inside).flatten())
                 return torch.where(inside, loaded.view((address * inside).shape), self.constant(0, value.dtype))
             case "random":
-                generator = torch.Generator().manual_seed((args[0].item() + attr[0]) % 2**63)
-                position = self.index(attr[1]).clamp(min=0)
+                generator = torch.Generator().manual_seed((args[0].item() + args[1].item()) % 2**63)
+                position = self.index(attr).clamp(min=0)
                 return torch.rand(int(position.max()) + 1, generator=generator)[position]
             case "checked":
                 valid = (args[0] >= 0) & (args[0] < attr[0].evaluate(self.lookup))

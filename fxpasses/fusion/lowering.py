@@ -9,6 +9,7 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -222,8 +223,9 @@ class Site:
     def uniform(self) -> Value:
         seeds = self.lowering.seeds
         seed = self.lowering.load(Access(seeds.of(val(self.node).device), ZERO))
-        stream = seeds.streams.setdefault(call_of(self.node), len(seeds.streams))
+        number = seeds.streams.setdefault(call_of(self.node), len(seeds.streams))
+        stream = self.build.make("scalar", torch.int64, attr=(sympy.Integer(number), number))  # so layers share kernels
         # Counting in memory order lets the elements of one vector share a block of random bits.
         order = sorted(range(len(self.index)), key=lambda d: -strides_of(self.node)[d].hint)
         position = flatten([self.index[d] for d in order], [shape_of(self.node)[d] for d in order])
-        return self.build.make("random", torch.float32, (seed,), (stream, position))
+        return self.build.make("random", torch.float32, (seed, stream), position)

@@ -52,6 +52,14 @@ def test_every_reader_and_the_gradient_see_one_mask(target):
 
 
 @on_kernels
+def test_layers_share_a_kernel_but_not_a_mask(target):
+    compiled = Compiled(lambda x, w: (y := drop(x @ w, 0.5), drop(y @ w, 0.5)), target)
+    first, second = compiled(torch.ones(64, 32), torch.ones(32, 32))
+    assert_frequency((first == 0) & (second == 0), 0.25)
+    assert len(compiled.sources) == 2 and len({source.code for source in compiled.sources}) == 1
+
+
+@on_kernels
 def test_rates_of_zero_and_one(target):
     compiled = Compiled(lambda x: (drop(x, 0.0), drop(x, 1.0)), target)
     kept, dropped = compiled(torch.ones(5000))
