@@ -32,7 +32,7 @@ from tabulate import tabulate
 from timing import compiled, kernels_of, wall_us
 from torch import Tensor
 
-CACHES = ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "FXPASSES_CACHE_DIR"]
+CACHES = ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "FXPASSES_CACHE_DIR", "CUDA_CACHE_PATH"]
 LIBRARY = re.compile(r"gemm|cutlass|xmma|nvjet|conv(?!ert)|[wd]grad|fprop|flash|fmha|sdpa|nchwToNhwc|nhwcToNchw", re.I)
 
 

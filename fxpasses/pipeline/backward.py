@@ -59,10 +59,13 @@ class Backward:
         if layouts not in self.variants and len(self.variants) >= MAX_VARIANTS:
             layouts = tuple([None if given is None else tangent.traced for tangent, given in pairs])
             pairs = [(tangent, tangent.packed(given)) for tangent, given in pairs if given is not None]
-        if layouts not in self.variants:
-            self.variants[layouts] = self.compile_graph(self._specialised(layouts))
         args += [tangent.argument(given) for tangent, given in pairs if given is not None]
         args += sizes if layouts != self.traced else ()
+        return self.variant(layouts)
+
+    def variant(self, layouts: tuple[Layout, ...]) -> Boxed:
+        if layouts not in self.variants:
+            self.variants[layouts] = self.compile_graph(self._specialised(layouts))
         return self.variants[layouts]
 
     def _specialised(self, layouts: tuple[Layout, ...]) -> GraphModule:

@@ -104,6 +104,8 @@ class Compiler:
         backward = Backward(joint.backward, functools.partial(self._compile, "backward"))
         if "backward" in compiled:  # as it is for dynamic sizes, so that its guards count
             backward.variants[backward.traced] = compiled["backward"][1]
+        elif len(backward.tangents) == 1 and not self.observer:
+            backward.variant(backward.traced)  # a lone gradient nearly always comes so, and NVRTC can start now
         return Training(call, forward, run, backward, general)
 
     def aot_options(self) -> dict[str, Any]:

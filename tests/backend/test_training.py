@@ -9,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from fxpasses import cuda
+from fxpasses.options import Options
 from fxpasses.pipeline.backward import MAX_VARIANTS
+from fxpasses.pipeline.compiler import Compiler
 
 
 def head(x, w):
@@ -90,6 +93,18 @@ def test_a_marked_size_stays_dynamic_after_a_graph_break(fusing, grad):
         torch._dynamo.mark_dynamic(x, 0)
         torch.testing.assert_close(compiled(x), x.sin().cos())
     assert sum(graph.kind != "backward" for graph in fusing.graphs) == 2
+
+
+@pytest.mark.parametrize("summed", [False, True])
+def test_the_backward_of_a_lone_result_is_compiled_with_the_forward(fusing, inputs, summed, monkeypatch):
+    programs, build = [], cuda.compile_graph
+    monkeypatch.setattr(cuda, "compile_graph", lambda *args: programs.append(build(*args)) or programs[-1])
+    compiled = torch.compile(lambda x, w: (x @ w).tanh(), backend=Compiler(Options(), fusing.target))
+    results = [compiled(*inputs), (inputs[0] @ inputs[1]).tanh()]
+    assert len(programs) == 2
+    ours, eager = (torch.autograd.grad((y if summed else y.square()).sum(), inputs) for y in results)
+    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+    assert len(programs) == 2 + summed and all(program.schedule.kernels for program in programs)
 
 
 def test_a_summed_result_that_is_its_own_gradient(fusing, inputs):
