@@ -59,7 +59,7 @@ class _Joint:
 
 
 class Compiler:
-    """A torch.compile backend. `observer` hears of each graph as it is compiled: backward at its first run."""
+    """A torch.compile backend. `observer` hears of each graph as it is compiled, and none is compiled on a guess."""
 
     def __init__(
         self, options: Options, target: Any = cuda.GPU, observer: Callable[[CompiledGraph], None] | None = None
