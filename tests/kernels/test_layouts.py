@@ -70,7 +70,9 @@ def floored(a, b):
     return torch.div(a, b, rounding_mode="floor")
 
 
-@pytest.mark.parametrize("op", [torch.copysign, torch.floor_divide, floored, torch.xlogy, torch.logical_and])
+@pytest.mark.parametrize(
+    "op", [torch.copysign, torch.floor_divide, floored, torch.xlogy, torch.logaddexp, torch.logical_and]
+)
 def test_the_first_operand_decides_the_layout(op):
     def fn(a, b):
         return op(a, b), op(b, a), op(a, b).contiguous(), op(a[:, :1], b[0])
