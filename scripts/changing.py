@@ -14,7 +14,6 @@ import random
 import re
 import statistics
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import measure
@@ -25,7 +24,7 @@ import workloads as fixed
 from rows import Row
 from tabulate import tabulate
 from timing import use_side_stream
-from workloads import BF16, HALF, Workload, batch_norm, plain
+from workloads import BF16, HALF, Workload, batch_norm, plain, with_backward
 
 from fxpasses.options import Options
 from fxpasses.pipeline.compiler import Compiler
@@ -34,37 +33,33 @@ SIZES = 50
 BATCHES, LENGTHS = range(8, 129), range(128, 1025)
 
 
-def trained(workload: Workload, differentiable: int) -> Workload:
-    return replace(workload, differentiable=differentiable)
-
-
 def tokens(fn: fixed.Program, batch: int, width: int, activations: int, weights: int, n: int) -> Workload:
     shapes = [(batch, n, width)] * activations + [(width,)] * weights
-    return trained(plain("", "", fn, BF16, *shapes), len(shapes))
+    return with_backward(plain("", "", fn, BF16, *shapes), len(shapes))
 
 
 PROGRAMS: dict[str, tuple[range, Callable[[int], Workload]]] = {
-    "bn_silu[Nx64x56x56]": (BATCHES, lambda n: trained(batch_norm(fixed.bn_silu, (n, 64, 56, 56)), 3)),
-    "bn_silu[Nx512x7x7]": (BATCHES, lambda n: trained(batch_norm(fixed.bn_silu, (n, 512, 7, 7)), 3)),
+    "bn_silu[Nx64x56x56]": (BATCHES, lambda n: with_backward(batch_norm(fixed.bn_silu, (n, 64, 56, 56)), 3)),
+    "bn_silu[Nx512x7x7]": (BATCHES, lambda n: with_backward(batch_norm(fixed.bn_silu, (n, 512, 7, 7)), 3)),
     "bn_silu[Nx240x28x28,nhwc]": (
         BATCHES,
-        lambda n: trained(batch_norm(fixed.bn_silu, (n, 240, 28, 28), HALF, True), 3),
+        lambda n: with_backward(batch_norm(fixed.bn_silu, (n, 240, 28, 28), HALF, True), 3),
     ),
     "bn_add_relu[Nx1024x14x14,nhwc]": (
         BATCHES,
-        lambda n: trained(batch_norm(fixed.bn_add_relu, (n, 1024, 14, 14), HALF, True, 2), 4),
+        lambda n: with_backward(batch_norm(fixed.bn_add_relu, (n, 1024, 14, 14), HALF, True, 2), 4),
     ),
-    "group_norm_silu[Nx320x32x32]": (BATCHES, lambda n: trained(fixed.group_norm((n, 320, 32, 32)), 3)),
-    "bn_silu[32x256xN]": (LENGTHS, lambda n: trained(batch_norm(fixed.bn_silu, (32, 256, n)), 3)),
+    "group_norm_silu[Nx320x32x32]": (BATCHES, lambda n: with_backward(fixed.group_norm((n, 320, 32, 32)), 3)),
+    "bn_silu[32x256xN]": (LENGTHS, lambda n: with_backward(batch_norm(fixed.bn_silu, (32, 256, n)), 3)),
     "add_layer_norm[16xNx768]": (LENGTHS, functools.partial(tokens, fixed.add_layer_norm, 16, 768, 2, 2)),
     "rms_norm[4xNx4096]": (LENGTHS, functools.partial(tokens, fixed.rms_norm, 4, 4096, 1, 1)),
     "bias_gelu[8xNx3072]": (LENGTHS, functools.partial(tokens, lambda x, b: F.gelu(x + b), 8, 3072, 1, 1)),
     "mean_pool[32xNx768]": (LENGTHS, functools.partial(tokens, lambda x: x.tanh().mean(1), 32, 768, 1, 0)),
-    "masked_softmax[48xNxN]": (LENGTHS, lambda n: trained(fixed.attention_scores(48, n), 1)),
-    "cross_entropy[Nx50257]": (LENGTHS, lambda n: trained(fixed.loss(n, 50257), 1)),
+    "masked_softmax[48xNxN]": (LENGTHS, lambda n: with_backward(fixed.attention_scores(48, n), 1)),
+    "cross_entropy[Nx50257]": (LENGTHS, lambda n: with_backward(fixed.loss(n, 50257), 1)),
     "rope[4x32xNx128]": (
         LENGTHS,
-        lambda n: trained(plain("", "", fixed.rope, BF16, (4, 32, n, 128), *[(n, 128)] * 2), 1),
+        lambda n: with_backward(plain("", "", fixed.rope, BF16, (4, 32, n, 128), *[(n, 128)] * 2), 1),
     ),
 }
 

@@ -86,10 +86,8 @@ class Backward:
             else:
                 shape = [n if stride else min(size_hint(n), 1) for n, stride in zip(traced.shape, layout, strict=True)]
                 strides = layout if tangent.static else dense_strides(shape, tangent.order)
-                source, node.meta["val"] = (
-                    node,
-                    empty_fake(traced.fake_mode, shape, strides, traced.dtype, traced.device),
-                )
+                node.meta["val"] = empty_fake(traced.fake_mode, shape, strides, traced.dtype, traced.device)
+                source = node
             whole = build.restride(build(aten.expand.default, source, sizes), traced)
             for reader in readers:
                 reader.replace_input_with(node, whole)
