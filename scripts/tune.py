@@ -1,9 +1,10 @@
 """Measure many plans for many regions, to fit the planner's cost model (fit_costs.py).
 
-    python scripts/tune.py list plans.xz [--seeds 1 2] [--only REGEX]    # compiles; needs no GPU
+    python scripts/tune.py list plans.xz [--seeds 1 2] [--only REGEX] [--dynamic]    # compiles; needs no GPU
     python scripts/tune.py time plans.xz times.xz
 
 A time is that of one launch in a CUDA graph whose launches rotate through enough memory to overflow L2.
+With --dynamic, one size of each workload is a symbol, and a time is the geometric mean over two of its values.
 """
 
 from __future__ import annotations
@@ -14,11 +15,12 @@ import lzma
 import pickle
 import random
 import re
+import statistics
 import struct
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ import torch
 import workloads
 from torch.utils._pytree import tree_leaves
 
+from fxpasses._torch import size_hint
 from fxpasses.cuda import nvrtc
 from fxpasses.cuda.demand import Demand, demand_of
 from fxpasses.cuda.emitter import emit
@@ -38,14 +41,18 @@ from fxpasses.cuda.layout import layouts
 from fxpasses.cuda.limits import H100
 from fxpasses.cuda.plan import Plan
 from fxpasses.cuda.planner import candidates
-from fxpasses.cuda.sizes import Facts
+from fxpasses.cuda.sizes import Bucket, Facts, ceil_div, evaluate, region_symbols
 from fxpasses.cuda.source import Source, assemble, full_text
 from fxpasses.fusion import Kernel, Schedule
-from fxpasses.fusion.ir import Region, span_of, val
+from fxpasses.fusion.index import Poly
+from fxpasses.fusion.ir import Region, Value, span_of, val
 from fxpasses.options import Options
 from fxpasses.pipeline.compiler import Compiler
 
-POOL_BYTES, ROTATE_BYTES = 12 << 30, 300e6
+POOL_BYTES, ROTATE_BYTES = 20 << 30, 300e6
+
+Sizes = dict[Any, int]  # of each sympy symbol
+Launch = tuple[int, list[tuple[int, Any]]]  # blocks and parameters: a tensor's bytes and pool, or a number and None
 
 
 @dataclass
@@ -53,7 +60,8 @@ class Trial:
     region: str
     demand: Demand
     plan: Plan
-    source: Source  # each parameter is (bytes, pool)
+    source: Source
+    launches: list[Launch]
     cubin: bytes = b""
     measured: dict[str, float] = field(default_factory=dict)
 
@@ -72,18 +80,41 @@ class Collector:
 
 
 def untouched(like: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+    shape, strides = ([size_hint(n) for n in sizes] for sizes in (like.shape, like.stride()))
+    return torch.empty_strided(shape, strides, dtype=like.dtype, device="meta")
 
 
-def regions_of(workload: workloads.Workload) -> list[Region]:
+def make_dynamic(inputs: list[torch.Tensor], rng: random.Random) -> None:
+    """The batch size, or less often another one that no weight has."""
+    weights = {len(x) for x in inputs[1:] if x.ndim == 1 and x.is_floating_point()}
+    size = rng.choice([len(inputs[0]), *(n for n in inputs[0].shape if n not in weights)])
+    for x in inputs:
+        torch._dynamo.maybe_mark_dynamic(x, [dim for dim, n in enumerate(x.shape) if n == size])
+
+
+def regions_of(workload: workloads.Workload, dynamic: bool = False) -> list[Region]:
     torch.compiler.reset()
     with torch.device("meta"):
         inputs = [x.requires_grad_(i < workload.differentiable) for i, x in enumerate(workload.make_inputs())]
+    if dynamic:
+        make_dynamic(inputs, random.Random(workload.name))
     target = Collector()
-    output = tree_leaves(torch.compile(workload.fn, backend=Compiler(Options(), target), dynamic=False)(*inputs))[0]
+    output = tree_leaves(torch.compile(workload.fn, backend=Compiler(Options(), target))(*inputs))[0]
     if output.requires_grad:
         torch.autograd.grad(output, inputs[: workload.differentiable], torch.empty_like(output))
-    return target.regions
+    return [region for region in target.regions if bool(region_symbols(region)) == dynamic]
+
+
+def sizes_to_time(region: Region) -> tuple[Facts, list[Sizes]]:
+    """The facts of the example's bucket, and two sizes spread over it."""
+    symbols = region_symbols(region)
+    if not symbols:
+        return Facts(), [{}]
+    facts = Facts({symbol: Bucket.around(symbol.hint) for symbol in symbols})
+    free = {x for symbol in symbols for x in symbol.expr.free_symbols}
+    each = (dict.fromkeys(free, n) for n in range(2, min(8 * max(s.hint for s in symbols), 1 << 18)))
+    sizes = [n for n in each if all(Bucket.around(evaluate(Poly.of(s), n)) == facts.buckets[s] for s in symbols)]
+    return facts, [sizes[i] for i in sorted({len(sizes) // 4, len(sizes) * 3 // 4}) if sizes]
 
 
 def all_workloads(seeds: list[int]) -> list[workloads.Workload]:
@@ -99,9 +130,11 @@ def list_trials(args: argparse.Namespace) -> Iterator[Trial]:
     rng, seen = random.Random(0), set()
     timed = {(trial.demand, trial.plan) for path in args.skip for trial in read(path)}
     for workload in all_workloads(args.seeds):
-        for number, region in enumerate(regions_of(workload) if re.search(args.only, workload.name) else []):
-            demands = {layout: demand_of(region, layout, Facts()) for layout in layouts(region)}
-            if seen.issuperset(demands.values()):
+        regions = regions_of(workload, args.dynamic) if re.search(args.only, workload.name) else []
+        for number, region in enumerate(regions):
+            facts, sizes = sizes_to_time(region)
+            demands = {layout: demand_of(region, layout, facts) for layout in layouts(region)}
+            if not sizes or seen.issuperset(demands.values()):
                 continue
             seen.update(demands.values())
             options = []
@@ -118,9 +151,11 @@ def list_trials(args: argparse.Namespace) -> Iterator[Trial]:
             others = fair[args.best :]
             picked = fair[: args.best] + rng.sample(others, min(args.others, len(others)))
             for _, layout, demand, plan in picked:
-                source = assemble(Kernel((region,)), [emit(region, layout, demand, plan, Facts())])
+                source = assemble(Kernel((region,)), [emit(region, layout, demand, plan, facts)])
                 cubin = nvrtc.cubin(full_text(source), H100.architecture)
-                yield Trial(f"{workload.name}#{number}", demand, plan, detached(source, region), cubin)
+                name = f"{workload.name}#{number}{' dynamic' * args.dynamic}"
+                launches = [launch_at(source, region, bound) for bound in sizes]
+                yield Trial(name, demand, plan, replace(source, parameters=(), blocks=Poly()), launches, cubin)
 
 
 def rank(ranks: Counter[Any], demand: Demand, plan: Plan) -> int:
@@ -129,13 +164,16 @@ def rank(ranks: Counter[Any], demand: Demand, plan: Plan) -> int:
     return ranks[kind]
 
 
-def detached(source: Source, region: Region) -> Source:
+def launch_at(source: Source, region: Region, sizes: Sizes) -> Launch:
     written = {store.access.tensor for store in region.stores}
-    parameters = [
-        (span_of(x).hint * val(x).dtype.itemsize, "out" if x in written else val(x).dtype.is_floating_point)
-        for x in source.parameters
-    ]
-    return Source(**vars(source) | {"parameters": tuple(parameters), "blocks": source.blocks.hint})
+
+    def parameter(x: Any) -> tuple[int, Any]:
+        if isinstance(x, Poly | Value):
+            return evaluate(x, sizes) if isinstance(x, Poly) else 64, None  # any scalar takes the same time
+        pool = "out" if x in written else val(x).dtype.is_floating_point
+        return evaluate(span_of(x), sizes) * val(x).dtype.itemsize, pool
+
+    return evaluate(source.blocks, sizes), list(map(parameter, source.parameters))
 
 
 def time_trials(trials: list[Trial], seconds: float) -> None:
@@ -147,20 +185,22 @@ def time_trials(trials: list[Trial], seconds: float) -> None:
         device.add(trial.source, trial.cubin)
         kernel, trial.cubin = device.kernels[trial.source.code], b""
         trial.measured = {"registers": kernel.num_regs, "local": kernel.local_size_bytes}
-        trial.measured["us"] = launch_us(trial.source, device.starter(trial.source), pools)
+        start = device.starter(trial.source)
+        trial.measured["us"] = statistics.geometric_mean(launch_us(start, *each, pools) for each in trial.launches)
 
 
-def launch_us(source: Any, start: Any, pools: dict[Any, torch.Tensor]) -> float:
-    parameters = source.parameters
-    launches = max(2, min(24, int(ROTATE_BYTES / sum(size for size, _ in parameters)) + 1))
+def launch_us(start: Any, blocks: int, parameters: list[tuple[int, Any]], pools: dict[Any, torch.Tensor]) -> float:
+    launches = max(2, min(24, int(ROTATE_BYTES / sum(n for n, pool in parameters if pool is not None)) + 1))
     free, graph = {name: pool.data_ptr() for name, pool in pools.items()}, torch.cuda.CUDAGraph()
 
+    def argument(n: int, pool: Any) -> int:
+        if pool is None:
+            return n
+        pointer, free[pool] = free[pool], free[pool] + ceil_div(n, 512) * 512
+        return pointer
+
     def launch() -> None:
-        pointers = []
-        for size, pool in parameters:
-            pointers.append(free[pool])
-            free[pool] += -(-size // 512) * 512
-        start(source.blocks, struct.pack(f"{len(pointers)}q", *pointers))
+        start(blocks, struct.pack(f"{len(parameters)}q", *itertools.starmap(argument, parameters)))
 
     launch()
     graph.capture_begin(capture_error_mode="relaxed")
@@ -192,6 +232,7 @@ def main() -> None:
         command.add_argument("plans", type=Path)
     listing.add_argument("--seeds", type=int, nargs="*", default=[], help="of sweep.py, for more workloads")
     listing.add_argument("--only", default="", help="regex on the workload's name")
+    listing.add_argument("--dynamic", action="store_true", help="kernels that take a size at run time")
     listing.add_argument("--best", type=int, default=16, help="plans that the model likes best")
     listing.add_argument("--others", type=int, default=8, help="plans drawn from the rest")
     listing.add_argument("--skip", type=Path, nargs="*", default=[], help="times that need no repeat")

@@ -16,6 +16,14 @@ from fxpasses.fusion.ir import Region, span_of
 WIDEST_VECTOR = 16
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def floor_power(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
+
+
 @dataclass(frozen=True)
 class Bucket:
     """A symbol's value is from `least` to `bound`, and a multiple of `factor`."""
@@ -23,6 +31,11 @@ class Bucket:
     least: int
     bound: int
     factor: int
+
+    @staticmethod
+    def around(n: int) -> Bucket:
+        half = floor_power(n - 1)
+        return Bucket(half + 1 if half > 1 else 0, 2 * half, math.gcd(n, WIDEST_VECTOR))
 
 
 @dataclass(frozen=True)
@@ -35,10 +48,8 @@ class Facts:
         """`dynamic=True` also makes symbols of sizes that never change, so of several, those as traced are exact."""
         buckets = {}
         for symbol, n in values.items():
-            half = 1 << max(n - 1, 1).bit_length() - 1
             exact = len(values) > 1 and n == symbol.hint and n > 1
-            span = (n, n) if exact else (half + 1 if half > 1 else 0, 2 * half)
-            buckets[symbol] = Bucket(*span, math.gcd(n, WIDEST_VECTOR))
+            buckets[symbol] = Bucket(n, n, math.gcd(n, WIDEST_VECTOR)) if exact else Bucket.around(n)
         return Facts(buckets, offsets or {})
 
     def bound(self, size: Poly) -> int:
@@ -57,7 +68,7 @@ class Facts:
             if (step := math.gcd(missing, bucket.factor)) > 1:
                 smaller = Symbol(f"({symbol.name})/{step}", symbol.expr / step, symbol.hint // step)
                 rewritten[symbol] = Poly.of(smaller) * step
-                buckets[smaller] = Bucket(-(-bucket.least // step), bucket.bound // step, bucket.factor // step)
+                buckets[smaller] = Bucket(ceil_div(bucket.least, step), bucket.bound // step, bucket.factor // step)
                 size = size.substitute(rewritten)
         return rewritten, Facts(buckets, self.offsets)
 
