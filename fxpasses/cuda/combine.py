@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from fxpasses.cuda.demand import state_bytes
 from fxpasses.cuda.frame import block, c_type, guarded
-from fxpasses.cuda.plan import Team, ceil_div, exchange_pitch, floor_power, is_direct, tile_columns
+from fxpasses.cuda.plan import Team, exchange_pitch, is_direct, tile_columns
 from fxpasses.cuda.scope import Operand, Scope
+from fxpasses.cuda.sizes import ceil_div, floor_power
 from fxpasses.cuda.tile import Tile
 from fxpasses.fusion.index import Poly
 from fxpasses.fusion.ir import Value

@@ -12,7 +12,6 @@ from fxpasses.cuda.limits import Limits
 from fxpasses.cuda.plan import (
     Plan,
     Team,
-    ceil_div,
     fast_and_slow,
     is_direct,
     is_ragged,
@@ -22,6 +21,7 @@ from fxpasses.cuda.plan import (
     tile_columns,
     tiles,
 )
+from fxpasses.cuda.sizes import ceil_div
 
 Terms = dict[str, dict[str, float]]
 CLUSTER_COVERAGE = 0.91  # clusters do not pack evenly into a chip's groups of processors

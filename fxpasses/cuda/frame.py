@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from fxpasses._torch import real_tensors
-from fxpasses.cuda.sizes import Bucket, Facts
+from fxpasses.cuda.sizes import Bucket, Facts, ceil_div
 from fxpasses.fusion.index import Axis, Poly, Quotient, Symbol
 from fxpasses.fusion.ir import Value, val
 
@@ -82,7 +82,7 @@ class Reciprocal(sympy.Function):
             return None
         divisor = max(int(size), 1)
         shift = 31 + (divisor - 1).bit_length()
-        return sympy.Integer(shift << 32 | -(-(1 << shift) // divisor))
+        return sympy.Integer(shift << 32 | ceil_div(1 << shift, divisor))
 
 
 def _expression(size: Poly) -> Any:
@@ -111,12 +111,12 @@ class Frame:
 
     def shared(self, element: str, size: int) -> str:
         """A pointer to `size` new bytes of shared memory."""
-        offset, self.shared_bytes = self.shared_bytes, self.shared_bytes + -(-size // 16) * 16
+        offset, self.shared_bytes = self.shared_bytes, self.shared_bytes + ceil_div(size, 16) * 16
         return f"shared_at<{element}>({offset})"
 
     def scratch(self, element: str, size: int) -> str:
         """A pointer to `size` new bytes of global memory that belong to this launch."""
-        offset, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + -(-size // 256) * 256
+        offset, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + ceil_div(size, 256) * 256
         return f"(({element}*)(scratch + {offset}))"
 
     def size(self, poly: Poly) -> Poly:

@@ -7,6 +7,7 @@ from enum import Enum
 from functools import cached_property
 
 from fxpasses.cuda.demand import Demand
+from fxpasses.cuda.sizes import ceil_div
 
 
 class Team(Enum):
@@ -47,14 +48,6 @@ class Plan:
         if phases > 1:
             text += ", held in registers" if self.in_registers else f", {self.stash} held in shared memory"
         return text
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def floor_power(n: int) -> int:
-    return 1 << max(n, 1).bit_length() - 1
 
 
 def is_ragged(demand: Demand, vector: int) -> bool:

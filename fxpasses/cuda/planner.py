@@ -15,7 +15,6 @@ from fxpasses.cuda.limits import Limits
 from fxpasses.cuda.plan import (
     Plan,
     Team,
-    ceil_div,
     fast_and_slow,
     is_direct,
     is_ragged,
@@ -26,7 +25,7 @@ from fxpasses.cuda.plan import (
     tile_columns,
     tiles,
 )
-from fxpasses.cuda.sizes import Facts
+from fxpasses.cuda.sizes import Facts, ceil_div
 from fxpasses.fusion.ir import Region
 
 BUNDLE_THREADS = 256
