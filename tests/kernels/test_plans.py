@@ -11,7 +11,7 @@ from fxpasses.cuda.layout import layouts
 from fxpasses.cuda.plan import Team, is_direct, is_ragged, tiles
 from fxpasses.cuda.planner import candidates
 from tests.emulator import TINY_AMPERE, TINY_HOPPER, Emulator
-from tests.kernels.programs import CORE
+from tests.kernels.programs import CORE, FLOAT, randn
 from tests.kernels.support import GPU, Compiled
 
 
@@ -50,16 +50,36 @@ class Forced:
             self.turn += 1
 
 
+def small(target):
+    """On a tiny emulated card, small tensors get every kind of plan."""
+    return Emulator(TINY_HOPPER) if target == "emulator" else target
+
+
 @pytest.mark.parametrize("target", ["emulator", GPU])
 @pytest.mark.parametrize("program", CORE, ids=lambda program: program.name)
 def test_every_kind_of_plan(program, target, monkeypatch):
     torch.manual_seed(0)
     forced, inputs = Forced(monkeypatch), program.inputs()
     for _ in forced.turns():
-        compiled = Compiled(program.fn, Emulator(TINY_HOPPER) if target == "emulator" else target)
+        compiled = Compiled(program.fn, small(target))
         compiled.check(inputs)
         compiled.assert_all_fused()
     assert forced.used
+
+
+@pytest.mark.parametrize("target", ["emulator", GPU])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_every_kind_of_plan_sums_exponentials_of_infinities(target, dim, monkeypatch):
+    torch.manual_seed(0)
+    forced, x = Forced(monkeypatch), randn(7, 2051, dtype=FLOAT)
+    x[0, :2050] = x[1, 1:] = x[2] = x[3, 900] = -torch.inf
+    x[3, 3] = x[4, 2050] = torch.inf
+    x[5, 1000] = torch.nan
+    x = x if dim else x.t().contiguous()
+    for _ in forced.turns():
+        compiled = Compiled(lambda x: (x.softmax(dim), x.logsumexp(dim)), small(target))
+        torch.testing.assert_close(compiled(x), compiled.fn(x), equal_nan=True, check_device=False)
+        compiled.assert_all_fused()
 
 
 @pytest.mark.parametrize("program", CORE[:4], ids=lambda program: program.name)

@@ -106,6 +106,16 @@ def test_a_large_mean_and_an_outlier_first(target, nhwc):
 
 
 @on_kernels
+@pytest.mark.parametrize("length", [37, 203])
+def test_equal_elements_have_no_variance_where_a_row_ends_inside_a_vector(target, length):
+    torch.manual_seed(0)
+    level = randn(64, 1) * 1000
+    (variance, mean), _ = run_both(Compiled(lambda x: torch.var_mean(x.float(), 1), target), level.repeat(1, length))
+    assert not variance.any()
+    assert torch.equal(mean.cpu(), level[:, 0].float())
+
+
+@on_kernels
 @pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu])
 def test_fp8_casts_on_every_bit_pattern(target, fp8):
     def fn(small, halves, bfloats, floats):

@@ -1,5 +1,6 @@
 """The parts of the benchmark scripts that need no GPU."""
 
+import argparse
 import os
 
 import changing
@@ -10,6 +11,8 @@ import pytest
 import rows
 import sweep
 import torch
+import tune
+import workloads
 from torch.utils._pytree import tree_leaves
 
 
@@ -75,3 +78,14 @@ def test_changing_sizes_are_compared_with_the_same_static_ones():
     expected = {"program": "p", "kernels": 3, "time over static": pytest.approx(2), "worst": 4, "at": 9}
     assert changing.compare("p", done) == expected
     assert changing.compare("q", done) == {"program": "q", "failed": "no good"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_trial_has_an_argument_for_each_parameter_at_each_size(dynamic, monkeypatch):
+    dropped = workloads.plain("dropped", "", lambda x: torch.dropout(x, 0.1, True).sum(1), torch.half, (96, 200))
+    monkeypatch.setattr(tune, "all_workloads", lambda seeds: [dropped])
+    trials = list(tune.list_trials(argparse.Namespace(seeds=[], skip=[], only="", dynamic=dynamic, best=2, others=0)))
+    assert len({trial.plan for trial in trials}) == 2
+    inputs = {max(n for n, pool in parameters if pool is True) for _, parameters in trials[0].launches}
+    assert len(inputs) == 1 + dynamic
+    assert dynamic or inputs == {96 * 200 * 2}
