@@ -79,6 +79,11 @@ class Collector:
         return [lambda *_, kernel=kernel: [untouched(val(x)) for x in kernel.outputs] for kernel in schedule.kernels]
 
 
+# On meta tensors these trace without a backward, unless they are decomposed before autograd sees them.
+for _op in (torch.ops.aten.nll_loss.default, torch.ops.aten.prelu.default):
+    torch.library.impl(_op.name(), "AutogradMeta", _op.decompose)
+
+
 def untouched(like: torch.Tensor) -> torch.Tensor:
     shape, strides = ([size_hint(n) for n in sizes] for sizes in (like.shape, like.stride()))
     return torch.empty_strided(shape, strides, dtype=like.dtype, device="meta")
