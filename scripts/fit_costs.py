@@ -1,9 +1,10 @@
 """Fit the planner's estimator to times from tune.py, and write fxpasses/cuda/fitted_costs.json.
 
-    python scripts/fit_costs.py times.xz [more.xz ...] [--folds 3]
+    python scripts/fit_costs.py times.xz [more.xz ...] [--folds 3] [--refine]
 
 It reports the regret: the time of the plan that the estimator picks, over that of the best one measured. With --folds
-it also does so for regions held out from the fit.
+it also does so for regions held out from the fit. --refine starts from the present fit and stays near it, so that a few
+new times are enough.
 """
 
 from __future__ import annotations
@@ -25,6 +26,9 @@ from fxpasses.cuda.limits import H100
 SHARPNESS = 25  # of the soft choice between plans: one that looks 4% slower is e times less likely
 STEPS = 900
 MEMBERS, HIDDEN = 4, 16  # the network is the mean of several, which makes one's mistakes hard to pick
+DECAY, PULL = 2e-4, 1e-3  # towards zero in a new fit, and towards the present numbers in a refined one
+
+Fit = dict[str, Any]
 
 
 class Measurements:
@@ -59,46 +63,51 @@ class Measurements:
             optimiser.step()
         return {group: {name: rounded(w) for name, w in named.items()} for group, named in weights.items()}
 
-    def fit(self, used: Tensor) -> tuple[dict[str, Any], Tensor]:
+    def fit(self, used: Tensor, start: Fit | None) -> tuple[Fit, Tensor]:
         """What to write, and the logarithm of each estimate."""
-        weights = self.fit_weights(used)
+        weights = start["weights"] if start else self.fit_weights(used)
         base = torch.tensor(estimator.weighted(self.counts, weights)).float().log()
         x = torch.tensor(estimator.features(self.counts, weights, self.traits)).float()
-        mean, deviation = x.mean(0), x.std(0) + 0.02
-        x = ((x - mean) / deviation).clamp(-5, 5)
-        importance, members = used / (1 + 2 * self.excess), []
-        for seed in range(MEMBERS):
-            torch.manual_seed(seed)
-            layers = torch.nn.Linear(x.shape[1], HIDDEN), torch.nn.Tanh(), torch.nn.Linear(HIDDEN, 1, bias=False)
-            members.append(member := torch.nn.Sequential(*layers))
-            optimiser = torch.optim.Adam(member.parameters(), weight_decay=4e-4)
-            rate = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, STEPS, cycle_momentum=False)
-            for _ in range(STEPS):
-                predicted = base + member(x)[:, 0]
-                error = predicted - self.log_us
-                # An error that all of a region's plans share changes no choice.
-                own = error - self.by_region(error * importance, "sum") / (self.by_region(importance, "sum") + 1e-9)
-                loss = smooth_l1_loss(own, torch.zeros_like(own), reduction="none", beta=0.05) + 0.2 * error.abs()
-                optimiser.zero_grad()
-                ((importance * loss).sum() / importance.sum() + self.soft_regret(predicted, used) / 2).backward()
-                optimiser.step()
-                rate.step()
-        network = {
-            "mean": mean,
-            "deviation": deviation,
-            "output": torch.cat([m[2].weight[0] for m in members]) / MEMBERS,
-        }
-        network |= {
-            "hidden": torch.cat([m[0].weight for m in members]),
-            "bias": torch.cat([m[0].bias for m in members]),
-        }
-        correction = torch.stack([member(x)[:, 0] for member in members]).mean(0).detach()
+        network = {name: torch.tensor(n) for name, n in start["network"].items()} if start else random_network(x)
+        x = ((x - network["mean"]) / network["deviation"]).clamp(-5, 5)
+        trained = [network[name].requires_grad_() for name in ("hidden", "bias", "output")]
+        anchors = [numbers.detach() * bool(start) for numbers in trained]
+        optimiser = torch.optim.Adam(trained)
+        rate = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, STEPS, cycle_momentum=False)
+        for _ in range(STEPS):
+            drift = [(numbers - anchor).square().sum() for numbers, anchor in zip(trained, anchors, strict=True)]
+            penalty = (PULL if start else DECAY) * (drift[0] + drift[1] + drift[2] * MEMBERS**2)
+            optimiser.zero_grad()
+            (sum(self.loss(base + own, used) for own in corrections(network, x)) + penalty).backward()
+            optimiser.step()
+            rate.step()
+        correction = corrections(network, x).mean(0).detach()
         fitted = {"weights": weights, "network": {name: rounded(numbers) for name, numbers in network.items()}}
         return fitted, base + correction.clamp(-estimator.MAX_CORRECTION, estimator.MAX_CORRECTION)
+
+    def loss(self, predicted: Tensor, used: Tensor) -> Tensor:
+        importance, error = used / (1 + 2 * self.excess), predicted - self.log_us
+        # An error that all of a region's plans share changes no choice.
+        own = error - self.by_region(error * importance, "sum") / (self.by_region(importance, "sum") + 1e-9)
+        each = smooth_l1_loss(own, torch.zeros_like(own), reduction="none", beta=0.05) + 0.2 * error.abs()
+        return (importance * each).sum() / importance.sum() + self.soft_regret(predicted, used) / 2
 
     def regrets(self, predicted: Tensor) -> dict[str, float]:
         chosen = (predicted == self.by_region(predicted, "amin")).nonzero().flatten()
         return {self.names[self.region[i]]: self.excess[i].exp().item() for i in chosen}
+
+
+def random_network(x: Tensor) -> dict[str, Tensor]:
+    torch.manual_seed(0)
+    layer, output = torch.nn.Linear(x.shape[1], MEMBERS * HIDDEN), torch.randn(MEMBERS * HIDDEN) / MEMBERS / HIDDEN
+    scales = {"mean": x.mean(0), "deviation": x.std(0) + 0.02}
+    return scales | {"output": output, "hidden": layer.weight.detach(), "bias": layer.bias.detach()}
+
+
+def corrections(network: dict[str, Tensor], x: Tensor) -> Tensor:
+    """A row for each member."""
+    terms = torch.addmm(network["bias"], x, network["hidden"].T).tanh() * network["output"]
+    return terms.unflatten(1, (MEMBERS, HIDDEN)).sum(2).T * MEMBERS
 
 
 def rounded(x: Tensor) -> Any:
@@ -115,15 +124,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("times", type=Path, nargs="+")
     parser.add_argument("--folds", type=int, default=0)
+    parser.add_argument("--refine", action="store_true")
     args = parser.parse_args()
+    start = json.loads(estimator.FITTED.read_text(encoding="utf-8")) if args.refine else None
     data = Measurements([trial for path in args.times for trial in tune.read(path)])
     held_out = {}
     for fold in range(args.folds):
-        regrets = data.regrets(data.fit(data.region % args.folds != fold)[1])
+        regrets = data.regrets(data.fit(data.region % args.folds != fold, start)[1])
         held_out |= {name: regrets[name] for name in data.names[fold :: args.folds]}
     if held_out:
         report("held out", held_out)
-    fitted, predicted = data.fit(torch.ones_like(data.region))
+    fitted, predicted = data.fit(torch.ones_like(data.region), start)
     report(f"{len(data.region)} plans of {len(data.names)} regions", data.regrets(predicted))
     weights, network = json.dumps(fitted["weights"], indent=1), json.dumps(fitted["network"], separators=(",", ":"))
     estimator.FITTED.write_text(f'{{"weights": {weights},\n"network": {network}}}\n', encoding="utf-8")

@@ -1,11 +1,14 @@
 """The parts of the benchmark scripts that need no GPU."""
 
 import argparse
+import json
 import os
 
 import changing
+import fit_costs
 import layers
 import measure
+import numpy
 import plot
 import pytest
 import rows
@@ -14,6 +17,13 @@ import torch
 import tune
 import workloads
 from torch.utils._pytree import tree_leaves
+
+from fxpasses.cuda import estimator
+from fxpasses.cuda.demand import demand_of
+from fxpasses.cuda.layout import layouts
+from fxpasses.cuda.limits import H100
+from fxpasses.cuda.planner import candidates
+from fxpasses.cuda.sizes import Facts
 
 
 def prepare(job):
@@ -89,3 +99,24 @@ def test_a_trial_has_an_argument_for_each_parameter_at_each_size(dynamic, monkey
     inputs = {max(n for n, pool in parameters if pool is True) for _, parameters in trials[0].launches}
     assert len(inputs) == 1 + dynamic
     assert dynamic or inputs == {96 * 200 * 2}
+
+
+@pytest.mark.parametrize("refine", [False, True])
+def test_a_fit_learns_which_plans_are_slow(refine, monkeypatch):
+    monkeypatch.setattr(fit_costs, "STEPS", 150)
+    trials = []
+    for height in (64, 512, 4096):
+        (region,) = tune.regions_of(workloads.plain("", "", lambda x: x.softmax(1), torch.half, (height, 1000)))
+        demand = demand_of(region, next(layouts(region)), Facts())
+        plans = list(candidates(demand, H100))
+        times = estimator.estimates(demand, plans, H100)
+        favourite = plans[times.index(min(times))].threads
+        for plan, us in zip(plans, times, strict=True):
+            trials.append(tune.Trial(str(height), demand, plan, None, [], measured={"us": us}))
+            trials[-1].measured["us"] *= 1.5 if plan.threads == favourite else 1
+    data = fit_costs.Measurements(trials)
+    fitted, predicted = data.fit(torch.ones(len(trials)), json.loads(estimator.FITTED.read_text()) if refine else None)
+    assert max(data.regrets(predicted).values()) < 1.05
+    network = {name: numpy.array(numbers) for name, numbers in fitted["network"].items()}
+    monkeypatch.setattr(estimator, "_fitted", lambda: (fitted["weights"], network))
+    assert estimator.estimates(demand, plans, H100) == pytest.approx(predicted[-len(plans) :].exp().tolist(), rel=0.01)
