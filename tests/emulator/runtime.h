@@ -34,8 +34,6 @@ template <class W> W __ldg(const W* at) { emulator_check(at, sizeof(W)); return 
 template <class W> W __ldcs(const W* at) { return __ldg(at); }
 template <class W> void store_word(W* at, W word) { emulator_check(at, sizeof(W)); *at = word; }
 template <class W> void __stcs(W* at, W word) { store_word(at, word); }
-inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
-inline void __builtin_assume(bool holds) { if (!holds) emulator_fail("a false assumption"); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
