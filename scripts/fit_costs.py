@@ -71,12 +71,12 @@ class Measurements:
         network = {name: torch.tensor(n) for name, n in start["network"].items()} if start else random_network(x)
         x = ((x - network["mean"]) / network["deviation"]).clamp(-5, 5)
         trained = [network[name].requires_grad_() for name in ("hidden", "bias", "output")]
-        anchors = [numbers.detach() * bool(start) for numbers in trained]
+        anchors = [numbers.detach().clone() if start else 0 for numbers in trained]
         optimiser = torch.optim.Adam(trained)
         rate = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, STEPS, cycle_momentum=False)
         for _ in range(STEPS):
-            drift = [(numbers - anchor).square().sum() for numbers, anchor in zip(trained, anchors, strict=True)]
-            penalty = (PULL if start else DECAY) * (drift[0] + drift[1] + drift[2] * MEMBERS**2)
+            hidden, bias, output = ((now - anchor).square().sum() for now, anchor in zip(trained, anchors, strict=True))
+            penalty = (PULL if start else DECAY) * (hidden + bias + output * MEMBERS**2)  # `output` is over MEMBERS
             optimiser.zero_grad()
             (sum(self.loss(base + own, used) for own in corrections(network, x)) + penalty).backward()
             optimiser.step()

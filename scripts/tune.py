@@ -20,6 +20,7 @@ import struct
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -79,9 +80,13 @@ class Collector:
         return [lambda *_, kernel=kernel: [untouched(val(x)) for x in kernel.outputs] for kernel in schedule.kernels]
 
 
-# On meta tensors these trace without a backward, unless they are decomposed before autograd sees them.
-for _op in (torch.ops.aten.nll_loss.default, torch.ops.aten.prelu.default):
-    torch.library.impl(_op.name(), "AutogradMeta", _op.decompose)
+@contextmanager
+def differentiable_on_meta() -> Iterator[None]:
+    """On meta tensors these trace without a backward, unless they are decomposed before autograd sees them."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op in (torch.ops.aten.nll_loss.default, torch.ops.aten.prelu.default):
+            library.impl(op, op.decompose, "AutogradMeta")
+        yield
 
 
 def untouched(like: torch.Tensor) -> torch.Tensor:
@@ -97,6 +102,7 @@ def make_dynamic(inputs: list[torch.Tensor], rng: random.Random) -> None:
         torch._dynamo.maybe_mark_dynamic(x, [dim for dim, n in enumerate(x.shape) if n == size])
 
 
+@differentiable_on_meta()
 def regions_of(workload: workloads.Workload, dynamic: bool = False) -> list[Region]:
     torch.compiler.reset()
     with torch.device("meta"):
@@ -173,8 +179,10 @@ def launch_at(source: Source, region: Region, sizes: Sizes) -> Launch:
     written = {store.access.tensor for store in region.stores}
 
     def parameter(x: Any) -> tuple[int, Any]:
-        if isinstance(x, Poly | Value):
-            return evaluate(x, sizes) if isinstance(x, Poly) else 64, None  # any scalar takes the same time
+        if isinstance(x, Poly):
+            return evaluate(x, sizes), None
+        if isinstance(x, Value):
+            return 64, None  # any scalar takes the same time
         pool = "out" if x in written else val(x).dtype.is_floating_point
         return evaluate(span_of(x), sizes) * val(x).dtype.itemsize, pool
 
