@@ -1,8 +1,11 @@
 // Scalar operators whose meaning in PyTorch differs from C's.
 namespace fxp {
 
-template <class T> FXP_DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> FXP_DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+FXP_DEVICE int64 opaque(int64 x) { return (x & ~0xffffffffll) | (unsigned)opaque((int)x); }
+template <class T> FXP_DEVICE T maximum(T a, T b) { return opaque(a) > b ? a : b; }
+template <class T> FXP_DEVICE T minimum(T a, T b) { return opaque(a) < b ? a : b; }
+FXP_DEVICE double maximum(double a, double b) { return a > b || a != a ? a : b; }
+FXP_DEVICE double minimum(double a, double b) { return a < b || a != a ? a : b; }
 FXP_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 FXP_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 template <class T> FXP_DEVICE T invert(T a) { return ~a; }

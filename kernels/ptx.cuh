@@ -49,6 +49,10 @@ FXP_BINARY(fast_divide, "div.full.f32")
 FXP_BINARY(maximum, "max.NaN.f32")
 FXP_BINARY(minimum, "min.NaN.f32")
 
+// The same number, but ptxas cannot tell. ptxas 13.0 merges integer minima, maxima and negations into instructions that
+// give wrong results, and it finds them in any comparison that selects. So a program's integers are compared through this.
+FXP_DEVICE int opaque(int x) { asm("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(x)); return x; }
+
 template <class W> FXP_DEVICE void store_word(W* at, W word) { *at = word; }
 // Written as an assignment, a 16-byte store is sometimes split.
 FXP_DEVICE void store_word(uint4* at, uint4 word) {

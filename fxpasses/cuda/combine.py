@@ -43,7 +43,7 @@ class Results:
             position = f"{self.first} + slot"
             self.lines += [
                 f"const int member = threadIdx.x % {self.members};",
-                f"const int slot = fxp::minimum<int>(threadIdx.x / {self.members}, {self.slots - 1});",
+                f"const int slot = min((int)(threadIdx.x / {self.members}), {self.slots - 1});",
                 f"const bool has_slot = thread < {self.slots * self.members};",
                 f"const bool owner = has_slot && member == 0 && {position} < {self.end};",
             ]
@@ -126,7 +126,7 @@ class Results:
                 gathers[value] = f"{totals}[column]"
         self.lines.append("grid_sync();")
         if relays:  # each warp of the team combines a few columns for all
-            end = f"fxp::minimum((I)({self.first} + {self.slots}), (I)({self.end}))"
+            end = f"min((I)({self.first} + {self.slots}), (I)({self.end}))"
             first, step = f"{self.first} + part + thread / 32 * {parts}", tile.plan.threads // 32 * parts
             relays.sort(key=lambda line: line.startswith("if"))  # all loads before any store
             self.lines += [*block(f"for (I mine = {first}; mine < {end}; mine += {step})", relays), "grid_sync();"]
@@ -140,7 +140,7 @@ class Results:
         args = ", ".join(str(self.scope.value(arg)) for arg in value.args)
         self._share(f"{exchange}[slot] = {state_type(value)}::of({args});")
         # A skewed tile may have spare slots after its last segment.
-        first = f"fxp::minimum(slot / {segment}, {self.slots // segment - 1}) * {segment}"
+        first = f"min(slot / {segment}, {self.slots // segment - 1}) * {segment}"
         return self.scope.bind(_gather(self.threads, segment, f"{exchange}[{first} + i]"), False)
 
     def _share(self, statement: str) -> None:
@@ -151,7 +151,7 @@ class Results:
         values = self.tile.frame.shared(c_type(value.dtype), value.dtype.itemsize * self.slots)
         self._share(f"{values}[slot] = {self.scope.value(value)};")
         slot = f"unsigned({self.tile.offset}) / {self.tile.demand.fold}"
-        slot = f"fxp::minimum({slot}, {self.slots - 1}u)" if self.tile.ragged else slot
+        slot = f"min({slot}, {self.slots - 1}u)" if self.tile.ragged else slot
         return lanes.define(value.dtype, f"{values}[{slot}]", lanes.lanes > 1)
 
     def store(self) -> None:

@@ -101,7 +101,7 @@ class Loops:
             self.tile.lines += ["#pragma unroll 1", *block(head, body)]
 
         if self.held:
-            loop(0, f"fxp::minimum(items, {size})", self.held, {} if is_last else new, lands=False)
+            loop(0, f"min(items, {size})", self.held, {} if is_last else new, lands=False)
         elif landed:
             self.tile.lines += ["#pragma unroll 4", *block(f"for (int u = 0; u < {size}; ++u)", copy("u"))]
         if overflows or not self.held:

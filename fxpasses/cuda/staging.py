@@ -33,13 +33,13 @@ def _copy(tile: Tile, value: Value, lines: list[str]) -> str:
     words = column_words(plan, value.dtype.itemsize, skewed)
     start, lane = Poly.of(Axis(Poly.of(words), "y")) * lanes - skew(coordinates), lane_axis(lanes)
     coordinates |= tile.coordinates(layout.looped, top + start + lane)
-    room = f"fxp::minimum((I){text(tile.rows - top)}, (I){rows}) - start"
+    room = f"min((I){text(tile.rows - top)}, (I){rows}) - start"
     head = [
         f"const int i = thread + u * {plan.threads}, x = i / {words}u, y = i % {words}u;",
         f"const I column = {tile.first_column} + x;",
         f"if (x >= {columns} || column < 0 || column >= {tile.end_column}) continue;",
-        f"const int start = {text(start)}, first = fxp::maximum(-start, 0);",
-        f"const int last = fxp::minimum((I)({room}), (I){lanes});",
+        f"const int start = {text(start)}, first = max(-start, 0);",
+        f"const int last = min((I)({room}), (I){lanes});",
         "if (last <= 0) continue;",
     ]
     scope = tile.scope(head, coordinates, lane, ragged=skewed or not tile.rows.multiple_of(lanes))

@@ -64,7 +64,7 @@ class Tile:
     def clamped(self, name: str, position: str, extent: Poly, exact: bool, lines: list[str]) -> Poly:
         """Defines a coordinate. A thread beyond the edge repeats the last one, so that its loads stay in bounds."""
         last = self.frame.text(extent - 1)
-        lines.append(f"const I {name} = {position if exact else f'fxp::minimum((I)({position}), (I){last})'};")
+        lines.append(f"const I {name} = {position if exact else f'min((I)({position}), (I){last})'};")
         return ZERO if extent == 1 else Poly.of(Axis(extent, name))
 
     def _place_thread(self) -> str | None:
@@ -88,7 +88,7 @@ class Tile:
         items = str(plan.items)
         if self.rows != plan.items * plan.height * plan.parts:
             left = f"quotient((I)({text(self.rows + (self.step - 1))} - origin), (I){self.step})"
-            items = f"origin < {text(self.rows)} ? fxp::minimum({left}, (I){plan.items}) : 0"
+            items = f"origin < {text(self.rows)} ? min({left}, (I){plan.items}) : 0"
         self.lines.append(f"const int items = {items if exact else f'!valid ? 0 : {items}'};")
         return None if exact else "valid"
 
@@ -112,10 +112,10 @@ class Tile:
         shift = self._misalignment(self.column | self.coordinates(self.layout.looped, self.origin))
         start = Poly.of(Axis(Poly.of(plan.width), "tx")) * plan.vector - shift
         self.column |= self.coordinates(self.span, piece * size + start + self.lane)
-        room = f"fxp::minimum((I){text(span - piece * size)}, (I){size}) - start"
+        room = f"min((I){text(span - piece * size)}, (I){size}) - start"
         before = "-start" if self.demand.state else "piece == 0 ? -start : 0"
-        self.lines.append(f"const int start = {text(start)}, first = fxp::maximum({before}, 0);")
-        self.lines.append(f"const int last = fxp::minimum((I)({room}), (I){plan.vector});")
+        self.lines.append(f"const int start = {text(start)}, first = max({before}, 0);")
+        self.lines.append(f"const int last = min((I)({room}), (I){plan.vector});")
         self.offset = f"start + {early} + l"
         return "first < last"
 
@@ -167,8 +167,8 @@ class Tile:
             coordinates |= self.coordinates(layout.looped[: -len(layout.run)], row // self.run_vectors)
             start = row % self.run_vectors * plan.vector - self._misalignment(coordinates)
             coordinates |= self.coordinates(layout.run, start + self.lane)
-            room = f"fxp::minimum((I){text(self.extent(layout.run) - start)}, (I){plan.vector})"
-            first = "0" if start.is_nonnegative else f"fxp::maximum((I){text(-start)}, (I)0)"
+            room = f"min((I){text(self.extent(layout.run) - start)}, (I){plan.vector})"
+            first = "0" if start.is_nonnegative else f"max((I){text(-start)}, (I)0)"
             lines += [f"const int first = {first}, last = {room};", "if (last <= 0) continue;"]
         else:
             coordinates |= self.coordinates(layout.looped, row if layout.across else row * plan.vector + self.lane)

@@ -39,7 +39,8 @@ def _helper(name: str, **traits: Any) -> tuple[str, Operator]:
 _TRANSCENDENTAL = (
     "expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma"
 )
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_ORDERINGS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_OPAQUE = "fxp::opaque({0})"  # an integer that is tested for order; ptx.cuh says why
 
 # These are ATen operators too, under the same names.
 ATEN_OPERATORS: dict[str, Operator] = dict(
@@ -49,7 +50,7 @@ ATEN_OPERATORS: dict[str, Operator] = dict(
         *(_math(name, integer="{0}", smooth=False) for name in ("floor", "ceil", "trunc")),
         *(_math(name, 2, cost=30, smooth=False) for name in ("atan2", "hypot")),
         _math("round", cuda="rint", integer="{0}", smooth=False),
-        _math("abs", cuda="fabs", integer="{0} < 0 ? -{0} : {0}"),
+        _math("abs", cuda="fabs", integer=_OPAQUE + " < 0 ? -{0} : {0}"),
         _math("copysign", 2, smooth=False),
         _math("fmax", 2, integer="fxp::maximum({0}, {1})"),
         _math("fmin", 2, integer="fxp::minimum({0}, {1})"),
@@ -59,7 +60,12 @@ ATEN_OPERATORS: dict[str, Operator] = dict(
         _infix("sub", "-", packed="sub"),
         _infix("mul", "*", packed="mul"),
         _infix("div", "/", cost=10),
-        *(_infix(name, sign, predicate=True, smooth=False) for name, sign in _COMPARISONS.items()),
+        _infix("eq", "==", predicate=True, smooth=False),
+        _infix("ne", "!=", predicate=True, smooth=False),
+        *(
+            _infix(name, sign, integer=f"{_OPAQUE} {sign} {{1}}", predicate=True, smooth=False)
+            for name, sign in _ORDERINGS.items()
+        ),
         _infix("bitwise_and", "&"),
         _infix("bitwise_or", "|"),
         _infix("bitwise_xor", "^"),
@@ -74,7 +80,7 @@ ATEN_OPERATORS: dict[str, Operator] = dict(
         ("bitwise_not", Operator("fxp::invert({0})", torch.bitwise_not)),
         ("isnan", Operator("{0} != {0}", torch.isnan, predicate=True)),
         ("isinf", Operator("isinf({0})", torch.isinf, integer="false", predicate=True, smooth=False)),
-        ("signbit", Operator("signbit({0})", torch.signbit, integer="{0} < 0", predicate=True, smooth=False)),
+        ("signbit", Operator("signbit({0})", torch.signbit, integer=_OPAQUE + " < 0", predicate=True, smooth=False)),
     ]
 )
 

@@ -34,6 +34,8 @@ template <class W> W __ldg(const W* at) { emulator_check(at, sizeof(W)); return 
 template <class W> W __ldcs(const W* at) { return __ldg(at); }
 template <class W> void store_word(W* at, W word) { emulator_check(at, sizeof(W)); *at = word; }
 template <class W> void __stcs(W* at, W word) { store_word(at, word); }
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> T max(T a, T b) { return a > b ? a : b; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
@@ -63,6 +65,7 @@ inline void commit_copies() { emulator_copy(nullptr, nullptr, 0); }
 template <int PENDING> void await_copies() { emulator_await(PENDING); }
 inline void report_bad_index() { emulator_fail("index out of range"); }
 
+inline int opaque(int x) { return x; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float fast_log2(float x) { return log2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }

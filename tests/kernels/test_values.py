@@ -54,6 +54,32 @@ def test_arithmetic_on_special_values_is_exact(target, dtype, math):
     assert_identical(ours[1], eager[1], signed_zeros=False)
 
 
+CLAMPS = [
+    lambda a, b: a.clamp(max=8).relu() == a,
+    lambda a, b: a.clamp(0, 8) == 8,
+    lambda a, b: a.maximum(b).relu() != b,
+    lambda a, b: a.maximum(-a).maximum(b),
+    lambda a, b: a.abs().maximum(b.abs()) <= 6,
+    lambda a, b: (-a).minimum(b).minimum(a),
+    lambda a, b: (y := a.where(a < 8, 8)).where(y > 0, 0) == a,
+    lambda a, b: (y := a.where(a > -a, -a)).where(y > b, b),
+    lambda a, b: a.long().clamp(0, 8) == a,
+    lambda a, b: (-a).view(-1, 8).amax(1),
+]
+
+
+@on_kernels
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.int64])
+def test_chains_of_integer_minima_and_maxima(target, dtype):
+    """ptxas miscompiles these if it sees them whole. Each has a length of its own, and so a region."""
+    limits = torch.iinfo(dtype)
+    numbers = torch.tensor([limits.min + 1, -9, -8, -2, -1, 0, 1, 2, 7, 8, 9, limits.max], dtype=dtype)
+    pairs = [torch.cartesian_prod(numbers, numbers).t().repeat(1, n + 1) for n in range(len(CLAMPS))]
+    compiled = Compiled(lambda *pairs: [f(*pair) for f, pair in zip(CLAMPS, pairs, strict=True)], target)
+    for number, (got, want) in enumerate(zip(*run_both(compiled, *pairs), strict=True)):
+        assert torch.equal(got, want), number
+
+
 @pytest.mark.parametrize("target", ["evaluator", "emulator", GPU])
 @pytest.mark.parametrize("dtype", [HALF, BF16, FLOAT])
 def test_functions_of_special_values(target, dtype):
