@@ -94,13 +94,13 @@ template <class S, class T, int N> struct EachLaneInHalf {
 template <class S, class R, class T, int N> struct AllLanesInHalf {
   Cascade<S> whole;
   R edges = R::identity();
-  FXP_DEVICE void add(int first, int last, const Vec<T, N>& x) {
+  FXP_DEVICE void add(Lanes lanes, const Vec<T, N>& x) {
     if constexpr (N == 1) {
       whole.add(S::of(pair_at(x, 0)));
-    } else if (last - first == N) {
+    } else if (lanes == EVERY_LANE<N>) {
       whole.add(tree<0, N>(x));
     } else {
-      FXP_EACH(N) if (l >= first && l < last) edges.merge(R::of(x[l]));
+      FXP_EACH(N) if (has_lane(lanes, l)) edges.merge(R::of(x[l]));
     }
   }
   template <int FIRST, int LANES> static FXP_DEVICE S tree(const Vec<T, N>& x) {

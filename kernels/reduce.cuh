@@ -64,21 +64,25 @@ template <class T> struct ExpSum {
   T value, sum;
   static FXP_DEVICE ExpSum identity() { return {lowest<T>(), 0}; }
   static FXP_DEVICE ExpSum of(T x) { return {x, 1}; }
-  // An infinite maximum has the sum 1, which callers scale by exp(maximum - shift).
   FXP_DEVICE void merge(ExpSum other) {
     const bool rises = other.value > value;
     const T scale = other.value == value ? 1 : exp_of_negative(-::fabs(other.value - value));
     sum = rises ? sum * scale + other.sum : other.sum * scale + sum;
     value = maximum(value, other.value);
   }
+  // Callers scale it by exp(maximum - shift), so any finite number serves under an infinite maximum.
+  FXP_DEVICE T total() const { return isinf(value) ? 1 : sum; }
 };
 
-// One result for all the lanes of every vector added. Only lanes in [first, last) count.
+// An element's term of that sum. Finite numbers may yet follow a maximum of -inf, so it must not give NaN.
+template <class T> FXP_DEVICE T term_under(T top, T x) { return exp_of_negative(x - (top == lowest<T>() ? 0 : top)); }
+
+// One result for all the lanes of every vector added.
 template <class R, int N> struct AllLanes {
   R total = R::identity();
-  template <class... V> FXP_DEVICE void add(int first, int last, const V&... x) {
-    R sum = first <= 0 ? R::of(x[0]...) : R::identity();
-    FXP_EACH(N) if (l > 0 && l >= first && l < last) sum.merge(R::of(x[l]...));
+  template <class... V> FXP_DEVICE void add(Lanes lanes, const V&... x) {
+    R sum = has_lane(lanes, 0) ? R::of(x[0]...) : R::identity();
+    FXP_EACH(N) if (l > 0 && has_lane(lanes, l)) sum.merge(R::of(x[l]...));
     total.merge(sum);
   }
   FXP_DEVICE R result() const { return total; }
@@ -87,12 +91,14 @@ template <class R, int N> struct AllLanes {
 template <class T, int N> struct AllLanesWelford {
   Welford<T> total = Welford<T>::identity();
   // Two passes over the vector cost less than a Welford step for each lane.
-  FXP_DEVICE void add(int first, int last, const Vec<T, N>& x) {
-    const T count = last - first;
+  FXP_DEVICE void add(Lanes lanes, const Vec<T, N>& x) {
+    const T count = __popc(lanes);
     T sum = -0., squares = 0;
-    FXP_EACH(N) if (l >= first && l < last) sum += x[l];
-    const T mean = last - first == N ? sum * T(1. / N) : sum / count;
-    FXP_EACH(N) if (l >= first && l < last) squares += (x[l] - mean) * (x[l] - mean);
+    FXP_EACH(N) if (has_lane(lanes, l)) sum += x[l];
+    const T share = lanes == EVERY_LANE<N> ? T(1. / N) : inverse_count(count);
+    T mean = sum * share;
+    if (lanes != EVERY_LANE<N>) mean += ::fma(-mean, count, sum) * share;  // now exact, if the lanes are equal
+    FXP_EACH(N) if (has_lane(lanes, l)) squares += (x[l] - mean) * (x[l] - mean);
     total.merge({count, mean, squares});
   }
   FXP_DEVICE Welford<T> result() const { return total; }
@@ -102,20 +108,14 @@ template <int N> struct AllLanes<Welford<double>, N> : AllLanesWelford<double, N
 
 template <class T, int N> struct AllLanes<ExpSum<T>, N> {
   ExpSum<T> total = ExpSum<T>::identity();
-  FXP_DEVICE void add(int first, int last, const Vec<T, N>& x) {
-    ExpSum<T> own = ExpSum<T>::identity();
-    FXP_EACH(N) if (l >= first && l < last) own.value = maximum(own.value, x[l]);
-    FXP_EACH(N) if (l >= first && l < last) own.sum += exp_of_negative(x[l] - own.value);
-    total.merge({own.value, isinf(own.value) ? 1 : own.sum});
+  FXP_DEVICE void add(Lanes lanes, const Vec<T, N>& x) {
+    T top = total.value, sum = -0.;
+    FXP_EACH(N) if (has_lane(lanes, l)) top = maximum(top, x[l]);
+    FXP_EACH(N) if (has_lane(lanes, l)) sum += term_under(top, x[l]);
+    total = {top, total.sum * term_under(top, total.value) + sum};
   }
   FXP_DEVICE ExpSum<T> result() const { return total; }
 };
-
-// Most vectors are whole, and need no test for each lane.
-template <int N, class A, class... V> FXP_DEVICE void add_ragged(A& accumulator, int first, int last, const V&... x) {
-  if (last - first == N) accumulator.add(0, N, x...);
-  else accumulator.add(first, last, x...);
-}
 
 // One result for each lane.
 template <class R, int N> struct EachLane {
@@ -155,6 +155,13 @@ template <int G, class R> FXP_DEVICE R combine_threads(R state) {
     state.merge(shuffle(state, [=](unsigned word) { return __shfl_xor_sync(~0u, word, offset); }));
   if constexpr (G == 1 || is_same<R, Sum<float>> || is_same<R, Max<float>>) return state;  // these merges commute
   else return shuffle(state, [](unsigned word) { return __shfl_sync(~0u, word, 0, G); });
+}
+
+// Agreeing on the maximum first takes one exponential, not one for each step.
+template <int G, class T> FXP_DEVICE ExpSum<T> combine_threads(ExpSum<T> state) {
+  if constexpr (G == 1) return state;
+  const T top = combine_threads<G>(Max<T>{state.value}).value;
+  return {top, combine_threads<G>(Sum<T>{rounded_product(state.sum, term_under(top, state.value))}).value};
 }
 
 #if __CUDA_ARCH__ >= 900

@@ -13,6 +13,18 @@ template <int N, class T> FXP_DEVICE Vec<T, N> spread(T x) {
   return all;
 }
 
+// Which lanes of a vector exist, a bit for each: one instruction makes all their predicates.
+using Lanes = unsigned;
+template <int N> constexpr Lanes EVERY_LANE = (1u << N) - 1;
+FXP_DEVICE bool has_lane(Lanes lanes, int l) { return lanes & 1u << l; }
+
+// Of a vector that starts `start` elements into a run, and `room` before its end.
+template <int N, class I> FXP_DEVICE Lanes lanes_in_run(I start, I room) {
+  // Not a clamp of `room`: see `opaque`.
+  const Lanes before_end = room >= N ? EVERY_LANE<N> : room > 0 ? ~(~0u << room) : 0;
+  return before_end & ~0u << max(-start, (I)0);
+}
+
 template <int BYTES> struct WordOf;
 template <> struct WordOf<1> { using type = unsigned char; };
 template <> struct WordOf<2> { using type = unsigned short; };
@@ -84,8 +96,9 @@ template <class T, int N> FXP_DEVICE void copy_vector(Packed<T, N>& shared, cons
 
 // These three are for a vector that may hang over either end of a tensor of `span` elements.
 template <Use USE, int N, class T, class I> FXP_DEVICE Packed<T, N> load_edge(const T* base, I at, I span) {
+  const Lanes lanes = at > -N ? lanes_in_run<N>(at, span - at) : 0;
   Vec<T, N> x;
-  FXP_EACH(N) x[l] = at + l >= 0 && at + l < span ? load<USE>(base + at + l) : T{};
+  FXP_EACH(N) x[l] = has_lane(lanes, l) ? load<USE>(base + at + l) : T{};
   return pack(x);
 }
 

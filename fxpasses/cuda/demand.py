@@ -32,6 +32,7 @@ class Demand:
     rows: int
     run: int  # elements that the lead tensor has contiguous
     factor: int  # the widest vector that divides the run
+    varying: tuple[bool, ...]  # whether the columns, the rows and the run are only bounds on run-time sizes
     segment: int
     fold: int
     itemsizes: tuple[int, int, int]  # of the full-size tensors: the lead's, the least and the greatest
@@ -103,6 +104,7 @@ def demand_of(region: Region, layout: Layout, facts: Facts) -> Demand:
         rows=facts.bound(extent_of(layout.looped)),
         run=facts.bound(extent_of(layout.run)),
         factor=facts.factor(extent_of(layout.run)),
+        varying=tuple(extent_of(axes).constant is None for axes in (layout.columns, layout.looped, layout.run)),
         segment=extent_of(region.segment).hint,
         fold=extent_of(layout.folded).hint,
         itemsizes=(lead.dtype.itemsize, min(sizes), max(sizes)),

@@ -85,4 +85,5 @@ def traits(demand: Demand, plan: Plan, limits: Limits) -> list[float]:
         blocks / limits.processors / math.ceil(blocks / limits.processors),
         registers(demand, plan) * plan.threads * resident / limits.registers,
         shared_bytes(demand, plan) * resident / limits.shared,
+        *demand.varying,
     ]

@@ -177,11 +177,9 @@ class Loops:
                 scope.store(item.access, item.value, [])
                 continue
             accumulator, args = self.accumulators[item], ", ".join(scope.vector(arg) for arg in item.args)
-            if tile.layout.across or item in self.region.crosswise:
-                scope.lines.append(f"{accumulator}.add({args});")
-            else:
-                lanes = "first, last" if tile.ragged else f"0, {self.plan.vector}"
-                scope.lines.append(f"add_ragged<{self.plan.vector}>({accumulator}, {lanes}, {args});")
+            if not (tile.layout.across or item in self.region.crosswise):
+                args = f"{'lanes' if tile.ragged else f'EVERY_LANE<{self.plan.vector}>'}, {args}"
+            scope.lines.append(f"{accumulator}.add({args});")
         # Last, since a slot may hold a load that these values need.
         writes = [f"{place} = pack({scope.vector(value)});" for value, place in batch.keeps.items()]
         lines += batch.each(scope.lines + (guarded([batch.kept], writes) if writes else []))

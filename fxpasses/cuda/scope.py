@@ -54,8 +54,9 @@ class Scope:
     provide: Callable[[Value], Operand | None] = lambda value: None  # has the first say on every value
     written: Container[Node] = ()  # the tensors that this kernel also stores
     once: str = "false"  # whether to tell L2 that the vectors it loads and stores are not needed again
-    ragged: bool = False  # only the lanes from `first` to `last` exist
+    ragged: bool = False  # only the lanes in the mask `lanes` exist
     answers: str | None = None  # whether the thread answers for this point; one past the edge has meaningless results
+    unrolled: dict[Any, tuple[Poly, Poly]] = field(default_factory=dict)  # axes as a thread's origin plus a constant
     known: dict[Value, Operand] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -109,7 +110,7 @@ class Scope:
             varies |= self.varies(index)
             tests += [f"{self.frame.text(index)} >= 0"] * (not index.is_nonnegative)
         if lane_exists and self.ragged:
-            tests, varies = [*tests, "l >= first && l < last"], True
+            tests, varies = [*tests, "has_lane(lanes, l)"], True
         return " && ".join(tests), varies
 
     def compute(self, value: Value) -> Operand:
@@ -169,6 +170,15 @@ class Scope:
         """Lane 0's value, if the others follow it one by one."""
         return index - self.lane if self.lanes > 1 and not self.varies(index - self.lane) else None
 
+    def pointer(self, access: Access, address: Poly) -> str:
+        """What unrolling makes constant is added last, or the compiler would form each address anew."""
+        offset = ZERO
+        for axis, (origin, step) in self.unrolled.items():
+            if stride := address.stride(axis).constant:
+                address, offset = address + (origin - Poly.of(axis)) * stride, offset + step * stride
+        parts = [self.frame.text(part) for part in (address, offset) if part != 0]
+        return " + ".join([self.frame.parameter(access.tensor), *parts])
+
     def alignment(self, access: Access, first: Poly) -> tuple[int, int, int]:
         """The elements in one instruction at best, and `modulus` and `rest` such that the vector starts at `rest`."""
         word = min(self.lanes, 16 // access.dtype.itemsize)
@@ -176,6 +186,11 @@ class Scope:
         constant = factors.pop((None, ()), 0) + self.frame.offsets.get(access.tensor, 0)
         modulus = math.gcd(word, *factors.values())
         return word, modulus, constant % modulus
+
+    def is_tiled(self, access: Access, first: Poly) -> bool:
+        """Whether vectors like this one fill the tensor exactly. Then one lane that exists puts all of it inside."""
+        whole = self.frame.size(span_of(access.tensor)).multiple_of(self.lanes) and first.multiple_of(self.lanes)
+        return whole and not self.answers  # a thread past the edge has no lane at all
 
     def words(self, access: Access, address: Poly) -> Words | None:
         if self.lanes == 1 or not self.varies(address):
@@ -190,11 +205,12 @@ class Scope:
         use = "PLAIN" if access.tensor in self.written else "READ_ONLY"
         wanted, mask_varies = self.condition(access.mask)
         # Where the mask differs between lanes, all are loaded, though some may lie outside the tensor.
-        strays = self.ragged or (mask_varies and not access.address.is_below(span))
+        masked_out = mask_varies and not access.address.is_below(span)
+        strays = self.ragged or masked_out
 
         def load_at(first: Poly, lanes: int, aligned: int, overhangs: bool) -> tuple[str, str]:
             """A vector's place, as the headers take it, and its load."""
-            at = f"{pointer} + {frame.text(first)}"
+            at = self.pointer(access, first)
             at = f"{pointer}, (I){frame.text(first)}, (I){frame.text(frame.size(span))}" if overhangs else at
             at += f", {self.once if access.bytes > SMALL_BYTES else 'false'}"
             load = f"load_vector<{use}, {lanes}, {aligned}>({at})"
@@ -206,10 +222,11 @@ class Scope:
             if rest and modulus == word:  # load the aligned words around it
                 first, aligned, lanes, unpack = first - rest, word, lanes + word, f".unpack<{lanes}, {rest}>()"
             if aligned == word or aligned * itemsize >= 4:
-                at, load = load_at(first, lanes, aligned, overhangs := strays or lanes > self.lanes)
+                overhangs = masked_out or lanes > self.lanes or (self.ragged and not self.is_tiled(access, first))
+                at, load = load_at(first, lanes, aligned, overhangs)
                 copies = aligned == word and lanes == self.lanes and lanes * itemsize >= 16 and not wanted
                 copy = f"copy_vector({{}}, {at});" if copies else None
-                inside = None if overhangs or wanted else f"{pointer} + {frame.text(first)}"
+                inside = None if overhangs or wanted else self.pointer(access, first)
                 return Fetch(f"Packed<{element}, {lanes}>", f"{{}} = {load};", True, unpack, copy, inside)
         elif words := self.words(access, address):
             width = words.width
@@ -221,24 +238,23 @@ class Scope:
             return Fetch(f"Words<{element}, {width}, {len(loads)}>", " ".join(loads), True, pick)
         varies = self.varies(address) or mask_varies
         wanted = self.condition(access.mask, lane_exists=varies)[0]
-        load = f"load<{use}>({pointer} + {frame.text(address)})"
+        load = f"load<{use}>({self.pointer(access, address)})"
         load = f"{wanted} ? {load} : ({element})cast<{element}>(0)" if wanted else load
         if varies:
             return Fetch(f"Vec<{element}, {self.lanes}>", self.each(f"{{}}[l] = {load};"), True)
         return Fetch(element, f"{{}} = {load};", False)
 
     def store(self, access: Access, value: Value, conditions: list[str | None]) -> None:
-        pointer, address, operand = self.frame.parameter(access.tensor), self.index(access.address), self.value(value)
-        statement = f"{pointer}[{self.frame.text(address)}] = {operand};"
+        address, operand = self.index(access.address), self.value(value)
+        statement = f"*({self.pointer(access, address)}) = {operand};"
         if self.varies(address) or operand.varies:
-            statement = self.each(f"if (l >= first && l < last) {statement}" if self.ragged else statement)
+            statement = self.each(f"if (has_lane(lanes, l)) {statement}" if self.ragged else statement)
         lines = [statement]
         if (first := self.first_lane(address)) is not None:
             word, modulus, rest = self.alignment(access, first)
             if (aligned := math.gcd(modulus, rest)) > 1 or word == 1:
-                at = f"{pointer} + {self.frame.text(first)}"
+                at = self.pointer(access, first)
                 whole = [f"store_vector<{aligned}>({at}, {self.vector(value)}, {self.once});"]
-                lines = (
-                    block(f"if (last - first == {self.lanes})", whole) + block("else", lines) if self.ragged else whole
-                )
+                head = f"if (lanes == EVERY_LANE<{self.lanes}>)"
+                lines = block(head, whole) + block("else", lines) if self.ragged else whole
         self.lines += guarded(conditions, lines)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from fxpasses.cuda.frame import c_type, unrolled
-from fxpasses.cuda.plan import ceil_div, column_words, staged_columns, staged_words, staging_pitch
+from fxpasses.cuda.plan import column_words, staged_columns, staged_words, staging_pitch
 from fxpasses.cuda.scope import lane_axis
+from fxpasses.cuda.sizes import ceil_div
 from fxpasses.cuda.tile import Tile
 from fxpasses.fusion.index import ZERO, Axis, Poly
 from fxpasses.fusion.ir import Value
@@ -33,14 +34,13 @@ def _copy(tile: Tile, value: Value, lines: list[str]) -> str:
     words = column_words(plan, value.dtype.itemsize, skewed)
     start, lane = Poly.of(Axis(Poly.of(words), "y")) * lanes - skew(coordinates), lane_axis(lanes)
     coordinates |= tile.coordinates(layout.looped, top + start + lane)
-    room = f"min((I){text(tile.rows - top)}, (I){rows}) - start"
+    room = f"min((I){text(tile.rows - top)}, (I){rows}) - {text(start)}"
     head = [
         f"const int i = thread + u * {plan.threads}, x = i / {words}u, y = i % {words}u;",
         f"const I column = {tile.first_column} + x;",
         f"if (x >= {columns} || column < 0 || column >= {tile.end_column}) continue;",
-        f"const int start = {text(start)}, first = max(-start, 0);",
-        f"const int last = min((I)({room}), (I){lanes});",
-        "if (last <= 0) continue;",
+        f"const Lanes lanes = lanes_in_run<{lanes}, I>({text(start)}, {room});",
+        "if (!lanes) continue;",
     ]
     scope = tile.scope(head, coordinates, lane, ragged=skewed or not tile.rows.multiple_of(lanes))
     shared = tile.frame.shared(f"Packed<{c_type(value.dtype)}, {lanes}>", 16 * staged_words(columns, words, plan))

@@ -113,23 +113,22 @@ class Tile:
         start = Poly.of(Axis(Poly.of(plan.width), "tx")) * plan.vector - shift
         self.column |= self.coordinates(self.span, piece * size + start + self.lane)
         room = f"min((I){text(span - piece * size)}, (I){size}) - start"
-        before = "-start" if self.demand.state else "piece == 0 ? -start : 0"
-        self.lines.append(f"const int start = {text(start)}, first = max({before}, 0);")
-        self.lines.append(f"const int last = min((I)({room}), (I){plan.vector});")
+        # A pointwise tile also takes the lanes before its first column, unless they are before the run.
+        before = "start" if self.demand.state else "piece == 0 ? start : 0"
+        self.lines.append(f"const int start = {text(start)};")
+        self.lines.append(f"const Lanes lanes = lanes_in_run<{plan.vector}, I>({before}, {room});")
         self.offset = f"start + {early} + l"
-        return "first < last"
+        return "lanes"
 
     def prologue(self) -> list[str]:
         plan, text = self.plan, self.frame.text
         fast, _ = fast_and_slow(self.demand, plan)
         tx, ty = ("%", "/") if self.layout.across else ("/", "%")
-        lines = ["const int thread = threadIdx.x;"]
+        lines = ["const int thread = threadIdx.x;", f"__builtin_assume(threadIdx.x < {plan.threads});"]
         lines.append(f"const int tx = threadIdx.x {tx} {fast}, ty = threadIdx.x {ty} {fast};")
         if self.in_strips:
-            parts, strip = f"(unsigned){text(self.parts)}", f"block / {STRIP}u"
-            lines.append(
-                f"const I first_tile = {strip} / {parts} * {STRIP} + block % {STRIP}u, part = {strip} % {parts};"
-            )
+            lines.append(self._split_block("part", "strip", self.parts, f"(block / {STRIP}u)"))
+            lines.append(f"const I first_tile = strip * {STRIP} + block % {STRIP}u;")
             return [*lines, f"if (first_tile >= {text(self.count)}) return;"]
         # Neighbouring blocks take neighbouring memory, but a cluster's blocks must be consecutive.
         if self.layout.across and plan.team is not Team.CLUSTER:
@@ -138,11 +137,11 @@ class Tile:
             return [*lines, "const I first_tile = 0, part = block;"]
         return [*lines, self._split_block("part", "first_tile", self.parts)]
 
-    def _split_block(self, fast: str, slow: str, size: Poly) -> str:
+    def _split_block(self, fast: str, slow: str, size: Poly, n: str = "block") -> str:
         text = f"(unsigned){self.frame.text(size)}"
         if size.constant is not None:  # a remainder shows the compiler its range
-            return f"const I {slow} = block / {text}, {fast} = block % {text};"
-        return f"const I {slow} = quotient((int)block, {self.frame.divisor(size)}), {fast} = block - {slow} * {text};"
+            return f"const I {slow} = {n} / {text}, {fast} = {n} % {text};"
+        return f"const I {slow} = quotient((int){n}, {self.frame.divisor(size)}), {fast} = {n} - {slow} * {text};"
 
     def loop(self) -> list[str]:
         """The tile's lines, once or for each tile that a persistent block takes."""
@@ -159,20 +158,22 @@ class Tile:
         layout, plan, text = self.layout, self.plan, self.frame.text
         lines = [f"const I row = origin + k * (I){self.step};"]
         row = ZERO if self.rows == 1 else Poly.of(Axis(self.rows, "row"))
-        coordinates = dict(self.column)
+        coordinates, k = dict(self.column), Poly.of(Axis(Poly.of(plan.items), "(I)k"))
+        parts = {row: (self.origin, k * self.step), k: (ZERO, k), self.lane: (ZERO, self.lane)}
+        unrolled = {axis: split for poly, split in parts.items() for axis in poly.variables if plan.in_registers}
         if self.ragged and layout.across:
-            row = self.origin + Poly.of(Axis(Poly.of(plan.items), "(I)k")) * self.step
+            row = self.origin + k * self.step
             coordinates |= self.coordinates(layout.looped, row)
         elif self.ragged:
             coordinates |= self.coordinates(layout.looped[: -len(layout.run)], row // self.run_vectors)
             start = row % self.run_vectors * plan.vector - self._misalignment(coordinates)
             coordinates |= self.coordinates(layout.run, start + self.lane)
-            room = f"min((I){text(self.extent(layout.run) - start)}, (I){plan.vector})"
-            first = "0" if start.is_nonnegative else f"max((I){text(-start)}, (I)0)"
-            lines += [f"const int first = {first}, last = {room};", "if (last <= 0) continue;"]
+            ends = f"{'0' if start.is_nonnegative else 'start'}, {text(self.extent(layout.run))} - start"
+            lines += [f"const I start = {text(start)};", f"const Lanes lanes = lanes_in_run<{plan.vector}, I>({ends});"]
+            lines.append("if (!lanes) continue;")
         else:
             coordinates |= self.coordinates(layout.looped, row if layout.across else row * plan.vector + self.lane)
-        scope = self.scope(lines, coordinates, self.lane, once=once, ragged=self.ragged)
+        scope = self.scope(lines, coordinates, self.lane, once=once, ragged=self.ragged, unrolled=unrolled)
         scope.provide = lambda value: provide(scope, value)
         return scope
 

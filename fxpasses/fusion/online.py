@@ -45,3 +45,13 @@ def without_waiting(region: Region, build: Builder, stored: Container[Value]) ->
 
     new = build.rewrite((store.value for store in region.stores), change)
     return replace(region, stores=tuple(replace(store, value=new[store.value]) for store in region.stores))
+
+
+def is_softmax_sum(value: Value) -> bool:
+    """Whether it is such a sum, with the maximum itself for c."""
+    if value.op != "mul":
+        return False
+    total, scale = value.args
+    if total.op != "field" or total.args[0].attr.kind != "exp_sum" or total.attr != 1 or scale.op != "exp":
+        return False
+    return scale.args[0].op == "sub" and len(set(scale.args[0].args)) == 1

@@ -133,7 +133,7 @@ def _exp_sum(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 REDUCERS: dict[str, Reducer] = {
-    "exp_sum": Reducer("ExpSum", _exp_sum, ("value", "sum"), words=2, cost=7),
+    "exp_sum": Reducer("ExpSum", _exp_sum, ("value", "total()"), words=2, cost=7),
     "sum": Reducer("Sum", lambda x: (x.sum(-1, dtype=x.dtype),)),
     "prod": Reducer("Product", lambda x: (x.prod(-1, dtype=x.dtype),)),
     "max": Reducer("Max", lambda x: (x.amax(-1),)),

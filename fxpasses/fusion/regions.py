@@ -13,7 +13,7 @@ from fxpasses.fusion.builder import Builder, is_narrow
 from fxpasses.fusion.groups import Group
 from fxpasses.fusion.ir import Region, Store, Value, inputs_of, lead_access, memory_order, reachable
 from fxpasses.fusion.lowering import Lowering
-from fxpasses.fusion.online import without_waiting
+from fxpasses.fusion.online import is_softmax_sum, without_waiting
 from fxpasses.fusion.operators import OPERATORS, REDUCERS
 from fxpasses.fusion.unrolling import unrolled
 
@@ -154,6 +154,7 @@ def _approximable(region: Region) -> set[Value]:
 
 
 def _at_least_one(value: Value) -> bool:
-    """Whether it is `exp(x) + c` with c >= 1, as a sigmoid's denominator is."""
+    """Whether it is `exp(x) + c` with c >= 1, as a sigmoid's denominator is, or else a softmax's."""
     operands = {arg.op: arg for arg in value.args}
-    return value.op == "add" and operands.keys() == {"exp", "const"} and operands["const"].attr >= 1
+    sigmoid = value.op == "add" and operands.keys() == {"exp", "const"} and operands["const"].attr >= 1
+    return sigmoid or is_softmax_sum(value)

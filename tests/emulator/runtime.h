@@ -36,6 +36,8 @@ template <class W> void store_word(W* at, W word) { emulator_check(at, sizeof(W)
 template <class W> void __stcs(W* at, W word) { store_word(at, word); }
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a > b ? a : b; }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline void __builtin_assume(bool holds) { if (!holds) emulator_fail("a false assumption"); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
