@@ -56,14 +56,17 @@ using e4m3 = float8<3, 0x7e, 0x7f>;
 using e4m3_saturating = float8<3, 0x7e, 0x7e>;
 using e5m2 = float8<2, 0x7b, 0x7c>;
 
-struct e8m0 {
+// A denormal float rounds up from the fraction `DENORMAL_TIE`.
+template <unsigned DENORMAL_TIE> struct exponent8 {
   unsigned char bits;
   FXP_DEVICE float widen() const { return __uint_as_float(bits == 0 ? 0x400000 : bits == 255 ? 0x7fc00000 : bits << 23); }
-  static FXP_DEVICE e8m0 narrow(float x) {
+  static FXP_DEVICE exponent8 narrow(float x) {
     const unsigned exponent = __float_as_uint(x) >> 23 & 255, fraction = __float_as_uint(x) & 0x7fffff;
-    return {(unsigned char)(exponent + (exponent != 255 && fraction >= 0x400000 + (exponent == 0)))};
+    return {(unsigned char)(exponent + (exponent != 255 && fraction >= (exponent ? 0x400000 : DENORMAL_TIE)))};
   }
 };
+using e8m0 = exponent8<0x600000>;
+using e8m0_rounding_up = exponent8<0x400001>;
 
 template <class T, class = void> constexpr bool is_narrow = false;
 template <class T> constexpr bool is_narrow<T, decltype(void(T::narrow(0.f)))> = true;

@@ -28,16 +28,22 @@ _TYPES = {
     torch.float32: "float",
     torch.float64: "double",
     torch.float8_e5m2: "e5m2",
-    torch.float8_e8m0fnu: "e8m0",
 }
 
 
 @cache
 def c_type(dtype: torch.dtype) -> str:
-    if dtype == torch.float8_e4m3fn:  # torch releases differ on what an overflow gives
-        with real_tensors():
-            return "e4m3" if torch.tensor(1e4, device="cpu").to(dtype).float().isnan() else "e4m3_saturating"
+    """torch releases differ on two of fp8's roundings, so eager is asked."""
+    if dtype == torch.float8_e4m3fn:
+        return "e4m3" if math.isnan(_rounded(1e4, dtype)) else "e4m3_saturating"
+    if dtype == torch.float8_e8m0fnu:
+        return "e8m0" if _rounded(1.25 * 2**-127, dtype) == 2**-127 else "e8m0_rounding_up"
     return _TYPES[dtype]
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    with real_tensors():
+        return torch.tensor(number, dtype=torch.float32, device="cpu").to(dtype).item()
 
 
 def parameter_type(parameter: Node | Symbol | Poly | Value) -> str:

@@ -10,11 +10,11 @@ if TYPE_CHECKING:
 else:
 
     class cached_property(functools.cached_property):
-        """Without the lock that Python 3.11 takes, which costs more than most of the IR's properties."""
+        """The standard one asks for `__dict__`, which allocates one for each of the IR's many small objects."""
 
         def __get__(self, instance: object, owner: type | None = None) -> Any:
             if instance is None:
                 return self
             value = self.func(instance)
-            object.__setattr__(instance, self.attrname, value)  # asking for `__dict__` would allocate one
+            object.__setattr__(instance, self.attrname, value)
             return value

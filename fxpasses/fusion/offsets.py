@@ -37,7 +37,7 @@ def with_visible_offsets(graph: Graph, in_aten: Iterable[Node]) -> set[Node]:
         bases = (val(scatter.all_input_nodes[0]) for scatter in scatters)
         if unknown or not all(statically_known_true(base.storage_offset() == 0) for base in bases):
             found.update(scatters)
-            # torch 2.14 adds the input's offset again unless the result is a view that autograd knows of.
+            # Since 2.14, torch adds the input's offset again unless the result is a view that autograd knows of.
             views = itertools.takewhile(is_view, chain if scatters else ())
             found.update(node for view in views for node in (view, call_of(view)))
     return found

@@ -115,7 +115,7 @@ def retrace(gm: GraphModule, inputs: Sequence[Any]) -> GraphModule:
     torch.set_autocast_cache_enabled(False)  # it would keep fake weights
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()), mode, enable_python_dispatcher(), preserve_node_meta():
-            # Given no table, torch 2.14 turns each detach into an alias, which lets gradients through.
+            # Given no table, torch turns each detach into an alias, which lets gradients through.
             traced = make_fx(run, decomposition_table={})(*[leaves[index] for index in dynamic])
     finally:
         torch.set_autocast_cache_enabled(cached)
