@@ -38,6 +38,21 @@ def test_a_number_that_changes_sign(use, target):
     assert all(schedule.kernels for schedule in compiled.schedules)
 
 
+@pytest.mark.parametrize("target", ["evaluator", "emulator"])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_a_bound_outside_an_integer_type_limits_nothing(dtype, dynamic, target):
+    def fn(x, low, high):
+        return x.clamp(low, high), x.clamp_min(low), x.clamp_max(high), F.hardtanh(x, low, high)
+
+    compiled, x = Compiled(fn, target, dynamic), torch.arange(-128, 128).to(dtype)
+    for bounds in ((3, 100), (-3, 300), (-40_000, 40_000)):
+        for got, want in zip(compiled(x, *bounds), fn(x.long(), *bounds), strict=True):
+            assert got.dtype == dtype
+            assert torch.equal(got.long(), want), bounds
+    assert compiled.schedules[0].kernels
+
+
 @pytest.mark.parametrize("target", ["emulator", GPU])
 def test_a_difference_of_sizes_that_starts_at_zero(target):
     def fn(x, y):

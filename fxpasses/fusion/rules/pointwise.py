@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from fxpasses.fusion.builder import Builder, is_narrow
+from fxpasses.fusion.builder import is_narrow
 from fxpasses.fusion.ir import Value, val
 from fxpasses.fusion.lowering import Site, call_of, is_tensor, lowers
 from fxpasses.fusion.operators import ATEN_OPERATORS, OPERATORS
@@ -66,7 +65,7 @@ def _table_row(name: str, site: Site, *args: Any) -> Value:
 
 
 def _scalar_out_of_range(node: Node, *args: Any) -> str | None:
-    dtype = _comparison_type(args)
+    dtype = _comparison_type([arg for arg in args if arg is not None])
     if dtype.is_floating_point or dtype == torch.bool:
         return None
     limits = torch.iinfo(dtype)
@@ -82,19 +81,6 @@ lowers(*_overloads("__rshift__"))(partial(_table_row, "bitwise_right_shift"))
 lowers(aten.sgn.default)(partial(_table_row, "sign"))
 
 
-def _formula(*targets: Any, packed: bool = False) -> Callable[[Callable[..., Value]], None]:
-    """A rule written over a builder and operands of one type; an argument that is None stays None."""
-
-    def register(formula: Callable[..., Value]) -> None:
-        def lower(site: Site, *args: Any) -> Value:
-            values = iter(_operands(site, [arg for arg in args if arg is not None], packed))
-            return formula(site.build, *(None if arg is None else next(values) for arg in args))
-
-        lowers(*targets)(lower)
-
-    return register
-
-
 def _with_alpha(name: str, site: Site, x: Any, y: Any, alpha: Any) -> Value:
     if alpha == 1:
         return _table_row(name, site, x, y)
@@ -105,21 +91,29 @@ def _with_alpha(name: str, site: Site, x: Any, y: Any, alpha: Any) -> Value:
 lowers(aten.add.Tensor, aten.add.Scalar)(partial(_with_alpha, "add"))
 lowers(aten.sub.Tensor, aten.sub.Scalar)(partial(_with_alpha, "sub"))
 lowers(aten.rsub.Tensor, aten.rsub.Scalar)(lambda site, x, y, alpha: _with_alpha("sub", site, y, x, alpha))
-_formula(aten.reciprocal.default)(lambda b, x: b.apply("div", 1, x))
-_formula(aten.relu.default, packed=True)(lambda b, x: b.apply("maximum", x, 0))
-_formula(*_overloads("clamp_min"), packed=True)(lambda b, x, low: b.apply("maximum", x, low))
-_formula(*_overloads("clamp_max"), packed=True)(lambda b, x, high: b.apply("minimum", x, high))
+lowers(aten.reciprocal.default)(lambda site, x: site.build.apply("div", 1, *_operands(site, [x])))
 
 
-@_formula(aten.sigmoid.default)
-def _sigmoid(b: Builder, x: Value) -> Value:
-    return b.apply("div", 1, b.apply("add", b.apply("exp", b.apply("neg", x)), 1))
+@lowers(aten.sigmoid.default)
+def _sigmoid(site: Site, x: Node) -> Value:
+    b = site.build
+    return b.apply("div", 1, b.apply("add", b.apply("exp", b.apply("neg", *_operands(site, [x]))), 1))
 
 
-@_formula(*_overloads("clamp"), aten.hardtanh.default, packed=True)
-def _clamp(b: Builder, x: Value, low: Value | None, high: Value | None) -> Value:
-    x = b.apply("maximum", x, low) if low else x
-    return b.apply("minimum", x, high) if high else x
+@lowers(*_overloads("clamp", "clamp_min"), aten.hardtanh.default, refuse=_scalar_out_of_range)
+def _clamp(site: Site, x: Node, low: Any, high: Any = None) -> Value:
+    bounds = {name: bound for name, bound in (("maximum", low), ("minimum", high)) if bound is not None}
+    args = x, *bounds.values()
+    # A run-time number may be outside an integer type, and then limits nothing.
+    may_wrap = not site.dtype.is_floating_point and any(isinstance(arg, Node) and not is_tensor(arg) for arg in args)
+    value, *limits = [site.operand(arg, torch.int64) for arg in args] if may_wrap else _operands(site, args, True)
+    for name, limit in zip(bounds, limits, strict=True):
+        value = site.build.apply(name, value, limit)
+    return value
+
+
+lowers(*_overloads("clamp_max"), refuse=_scalar_out_of_range)(lambda site, x, high: _clamp(site, x, None, high))
+lowers(aten.relu.default)(lambda site, x: _clamp(site, x, 0))
 
 
 @lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
