@@ -15,11 +15,13 @@ template <int N, class T> FXP_DEVICE Vec<T, N> spread(T x) {
 
 // Which lanes of a vector exist, a bit for each: one instruction makes all their predicates.
 using Lanes = unsigned;
+constexpr int MOST_LANES = 16;
 template <int N> constexpr Lanes EVERY_LANE = (1u << N) - 1;
 FXP_DEVICE bool has_lane(Lanes lanes, int l) { return lanes & 1u << l; }
 
 // Of a vector that starts `start` elements into a run, and `room` before its end.
 template <int N, class I> FXP_DEVICE Lanes lanes_in_run(I start, I room) {
+  static_assert(N <= MOST_LANES);
   // Not a clamp of `room`: see `opaque`.
   const Lanes before_end = room >= N ? EVERY_LANE<N> : room > 0 ? ~(~0u << room) : 0;
   return before_end & ~0u << max(-start, (I)0);
@@ -96,9 +98,13 @@ template <class T, int N> FXP_DEVICE void copy_vector(Packed<T, N>& shared, cons
 
 // These three are for a vector that may hang over either end of a tensor of `span` elements.
 template <Use USE, int N, class T, class I> FXP_DEVICE Packed<T, N> load_edge(const T* base, I at, I span) {
-  const Lanes lanes = at > -N ? lanes_in_run<N>(at, span - at) : 0;
+  constexpr int PART = N < MOST_LANES ? N : MOST_LANES;  // the words around a shifted vector hold more
   Vec<T, N> x;
-  FXP_EACH(N) x[l] = has_lane(lanes, l) ? load<USE>(base + at + l) : T{};
+  FXP_EACH(N) {
+    const I first = at + l / PART * PART;
+    const Lanes lanes = first > -PART ? lanes_in_run<PART>(first, span - first) : 0;
+    x[l] = has_lane(lanes, l % PART) ? load<USE>(base + at + l) : T{};
+  }
   return pack(x);
 }
 

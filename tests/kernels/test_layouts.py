@@ -118,6 +118,14 @@ def test_a_storage_offset_that_changes_between_calls(target):
     assert len(compiled.graphs) == 1
 
 
+@on_kernels
+@pytest.mark.parametrize("length", [200_003, 200_019, 200_030])
+def test_shifted_bytes_at_both_ends_of_a_tensor(target, length):
+    compiled = Compiled(lambda x: F.pad(x, (3, 0)) + F.pad(x[5:], (0, 8)), target)
+    assert_like_eager(compiled, torch.randint(1, 50, (length,), dtype=torch.int8))
+    assert "load_vector<READ_ONLY, 32," in compiled.sources[0].code  # the two words around 16 lanes
+
+
 def update_a_column(x, y):
     return x[:, 0].add_(y.sin()).view(len(x), -1)
 
