@@ -43,7 +43,7 @@ def test_a_number_that_changes_sign(use, target):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
 def test_a_bound_outside_an_integer_type_limits_nothing(dtype, dynamic, target):
     def fn(x, low, high):
-        return x.clamp(low, high), x.clamp_min(low), x.clamp_max(high), F.hardtanh(x, low, high)
+        return x.clamp(low, high), x.clamp_min(low), x.clamp_max(high), F.hardtanh(x, low, high), F.hardtanh(x)
 
     compiled, x = Compiled(fn, target, dynamic), torch.arange(-128, 128).to(dtype)
     for bounds in ((3, 100), (-3, 300), (-40_000, 40_000)):

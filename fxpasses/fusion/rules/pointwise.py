@@ -64,13 +64,20 @@ def _table_row(name: str, site: Site, *args: Any) -> Value:
     return site.build.apply(name, *_operands(site, args, packed=operator.packed is not None))
 
 
-def _scalar_out_of_range(node: Node, *args: Any) -> str | None:
-    dtype = _comparison_type([arg for arg in args if arg is not None])
+def _out_of_range(dtype: torch.dtype, args: Any) -> str | None:
     if dtype.is_floating_point or dtype == torch.bool:
         return None
     limits = torch.iinfo(dtype)
-    outside = any(isinstance(arg, int) and not limits.min <= arg <= limits.max for arg in args)
+    outside = any(isinstance(arg, int | float) and not limits.min <= arg <= limits.max for arg in args)
     return f"it compares {dtype} with a number outside that type" if outside else None
+
+
+def _scalar_out_of_range(node: Node, *args: Any) -> str | None:
+    return _out_of_range(_comparison_type(args), args)
+
+
+def _bound_out_of_range(node: Node, *args: Any) -> str | None:
+    return _out_of_range(val(node).dtype, args)
 
 
 for _name, _operator in ATEN_OPERATORS.items():
@@ -100,7 +107,7 @@ def _sigmoid(site: Site, x: Node) -> Value:
     return b.apply("div", 1, b.apply("add", b.apply("exp", b.apply("neg", *_operands(site, [x]))), 1))
 
 
-@lowers(*_overloads("clamp", "clamp_min"), aten.hardtanh.default, refuse=_scalar_out_of_range)
+@lowers(*_overloads("clamp", "clamp_min"), aten.hardtanh.default, refuse=_bound_out_of_range)
 def _clamp(site: Site, x: Node, low: Any, high: Any = None) -> Value:
     bounds = {name: bound for name, bound in (("maximum", low), ("minimum", high)) if bound is not None}
     args = x, *bounds.values()
@@ -112,7 +119,7 @@ def _clamp(site: Site, x: Node, low: Any, high: Any = None) -> Value:
     return value
 
 
-lowers(*_overloads("clamp_max"), refuse=_scalar_out_of_range)(lambda site, x, high: _clamp(site, x, None, high))
+lowers(*_overloads("clamp_max"), refuse=_bound_out_of_range)(lambda site, x, high: _clamp(site, x, None, high))
 lowers(aten.relu.default)(lambda site, x: _clamp(site, x, 0))
 
 
