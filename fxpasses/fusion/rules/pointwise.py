@@ -113,7 +113,8 @@ def _clamp(site: Site, x: Node, low: Any, high: Any = None) -> Value:
     args = x, *bounds.values()
     # A run-time number may be outside an integer type, and then limits nothing.
     may_wrap = not site.dtype.is_floating_point and any(isinstance(arg, Node) and not is_tensor(arg) for arg in args)
-    value, *limits = [site.operand(arg, torch.int64) for arg in args] if may_wrap else _operands(site, args, True)
+    operands = [site.operand(arg, torch.int64) for arg in args] if may_wrap else _operands(site, args, packed=True)
+    value, *limits = operands
     for name, limit in zip(bounds, limits, strict=True):
         value = site.build.apply(name, value, limit)
     return value
