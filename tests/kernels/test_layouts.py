@@ -119,8 +119,9 @@ def test_a_storage_offset_that_changes_between_calls(target):
 
 
 @on_kernels
-@pytest.mark.parametrize("length", [200_003, 200_019, 200_030])
-def test_shifted_bytes_at_both_ends_of_a_tensor(target, length):
+@pytest.mark.parametrize("surplus", [3, 19, 30])
+def test_shifted_bytes_at_both_ends_of_a_tensor(target, surplus):
+    length = (200_000 if target == "emulator" else 20_000_000) + surplus  # enough for the card to take 16 lanes
     compiled = Compiled(lambda x: F.pad(x, (3, 0)) + F.pad(x[5:], (0, 8)), target)
     assert_like_eager(compiled, torch.randint(1, 50, (length,), dtype=torch.int8))
     assert "load_vector<READ_ONLY, 32," in compiled.sources[0].code  # the two words around 16 lanes
