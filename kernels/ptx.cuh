@@ -22,6 +22,16 @@ FXP_DEVICE unsigned floats_to_bf16x2(float low, float high) {
   return bits;
 }
 
+#if __CUDA_ARCH__ >= 890
+#define FXP_ROUNDS_TO_FLOAT8
+template <int MANTISSA> FXP_DEVICE unsigned char saturate_to_float8(float x) {
+  unsigned short bits;
+  if constexpr (MANTISSA == 2) asm("cvt.rn.satfinite.e5m2x2.f32 %0, 0f00000000, %1;" : "=h"(bits) : "f"(x));
+  else asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+#endif
+
 #define FXP_PACKED(type)                                                     \
   FXP_DEVICE unsigned fma_##type(unsigned a, unsigned b, unsigned c) {       \
     asm("fma.rn." #type " %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));      \

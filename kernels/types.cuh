@@ -42,6 +42,12 @@ template <int MANTISSA, unsigned LARGEST, unsigned TOO_LARGE> struct float8 {
     return (bits & 0x7f) > LARGEST ? __uint_as_float(0x7fc00000) : x;
   }
   static FXP_DEVICE float8 narrow(float x) {
+#ifdef FXP_ROUNDS_TO_FLOAT8
+    // Halfway from the largest number to the next encoding, and a tie goes to the even one.
+    const unsigned overflow = ((127 - BIAS) << 23) + ((2 * LARGEST + 1) << (DROPPED - 1)) + (LARGEST % 2 == 0);
+    const unsigned past_largest = fabsf(x) >= __uint_as_float(overflow) ? TOO_LARGE - LARGEST : 0;
+    return {(unsigned char)(saturate_to_float8<MANTISSA>(x) + past_largest)};
+#else
     const unsigned magnitude = __float_as_uint(x) & 0x7fffffff;
     // Adding a float whose last place is the smallest denormal makes the adder do the rounding.
     const unsigned anchor = (127 - BIAS + DROPPED + 1) << 23;
@@ -50,6 +56,7 @@ template <int MANTISSA, unsigned LARGEST, unsigned TOO_LARGE> struct float8 {
     const unsigned normal = (magnitude - ((127 - BIAS) << 23) + to_even) >> DROPPED;
     const unsigned code = magnitude < (128 - BIAS) << 23 ? denormal : normal > LARGEST ? TOO_LARGE : normal;
     return {(unsigned char)((x != x ? 0x7f : code) | (__float_as_uint(x) >> 24 & 0x80))};
+#endif
   }
 };
 using e4m3 = float8<3, 0x7e, 0x7f>;
