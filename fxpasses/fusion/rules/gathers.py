@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from fxpasses.fusion.index import Index, Poly
-from fxpasses.fusion.ir import Value, position_type, shape_of, val
+from fxpasses.fusion.ir import Value, position_type, reachable, shape_of, val
 from fxpasses.fusion.lowering import Site, is_tensor, lowers
 from fxpasses.fusion.rules.views import replaced
 
@@ -18,12 +18,23 @@ aten = torch.ops.aten
 MAX_SCATTERED = 8  # every element tests every index of its row
 
 
+def _is_nonnegative(position: Value) -> bool:
+    """Unless its arithmetic overflows."""
+    known: set[Value] = set()
+    for value in reachable([position]):
+        keeps_sign = value.op in ("cast", "add", "minimum") and value.dtype.itemsize >= 4
+        bounded = value.op == "maximum" and not known.isdisjoint(value.args)
+        if bounded or (keeps_sign and known.issuperset(value.args)) or (value.op == "const" and value.attr >= 0):
+            known.add(value)
+    return position in known
+
+
 def _lookup(site: Site, indices: Node, at: Index, extent: Poly, wrap: bool = False) -> Poly:
     # With this operator torch's decompositions, such as resampling's, vouch for their indices.
     vouched = site.node.target is aten._unsafe_index.Tensor
     b, kind = site.build, position_type(extent) if vouched else torch.int64
     position = b.cast(site.read(indices, at[len(at) - val(indices).ndim :]), kind)
-    if wrap:
+    if wrap and not (vouched and _is_nonnegative(position)):
         wrapped = b.apply("add", position, b.index(extent, kind))
         position = b.apply("where", b.apply("lt", position, 0), wrapped, position)
     return site.clamped(position, extent) if vouched else site.checked(position, extent)
