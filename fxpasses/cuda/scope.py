@@ -45,6 +45,19 @@ def lane_axis(lanes: int) -> Poly:
     return Poly.of(Axis(Poly.of(lanes), "(I)l")) if lanes > 1 else ZERO
 
 
+def _pads_load_with_zero(test: Value, inside: Value, outside: Value) -> bool:
+    load, fill = _before_casts(inside), _before_casts(outside)
+    is_zero = fill.op == "const" and fill.attr == 0 and math.copysign(1, fill.attr) > 0
+    return is_zero and test.op == "inside" and load.op == "load" and load.attr.mask == test.attr
+
+
+def _before_casts(value: Value) -> Value:
+    """As far as they keep zero, which e8m0 does not have."""
+    while value.op == "cast" and torch.float8_e8m0fnu not in (value.dtype, value.args[0].dtype):
+        value = value.args[0]
+    return value
+
+
 @dataclass
 class Scope:
     frame: Frame
@@ -138,6 +151,8 @@ class Scope:
                 used = " && ".join(filter(None, [self.answers, used])) or "true"
                 call = f"checked_index({position}, {frame.text(frame.size(attr[0]))}, {used}, out_of_range)"
                 return self.define(value.dtype, call, varies or position.varies)
+            case "where" if _pads_load_with_zero(*value.args) and not self.condition(value.args[0].attr)[1]:
+                return self.value(value.args[1])  # a load that all lanes skip gives zero already
         return self.arithmetic(value, [self.value(arg) for arg in value.args])
 
     def arithmetic(self, value: Value, args: list[Operand]) -> Operand:

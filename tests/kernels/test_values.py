@@ -204,6 +204,31 @@ def test_an_index_that_torch_vouches_for_is_clamped():
     compiled.assert_all_fused()
 
 
+@pytest.mark.parametrize(
+    "position",
+    [
+        lambda ids: ids.clamp(0, 6) + 1,
+        lambda ids: ids.clamp(-3, 7),
+        lambda ids: ids.clamp(0, 7) + -4,
+        lambda ids: (ids.clamp(0, 5) + 250).char().long(),
+    ],
+)
+def test_a_computed_index_that_torch_vouches_for_counts_from_the_end(position):
+    compiled = Compiled(lambda table, ids: torch.ops.aten._unsafe_index(table, [position(ids)]), "emulator")
+    assert_identical(*run_both(compiled, randn(8, 8, dtype=FLOAT), torch.tensor([1, -2, 8, -9])))
+
+
+@on_kernels
+@pytest.mark.parametrize("fill", [0.0, -0.0, 1.0])
+@pytest.mark.parametrize("pad", [(0, 0, 1, 2), (16, 16), (3, 13), (3, 13, 1, 1)])
+def test_padding_has_exactly_its_fill(target, pad, fill):
+    def fn(x, scales):
+        return [F.pad(y, pad, value=fill) for y in (x, x.float(), scales.float(), F.pad(x, (5, 11)))]
+
+    scales = torch.full((9, 32), 130, dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    assert_identical(*run_both(Compiled(fn, target), randn(9, 32), scales))
+
+
 @pytest.mark.gpu
 def test_an_index_out_of_range_is_a_device_assert():
     script = """if True:
