@@ -1,17 +1,19 @@
-"""Fit the planner's estimator to times from tune.py, and write fxpasses/cuda/fitted_costs.json.
+"""Fit the planner's estimator to times from tune.py, and write fxpasses/cuda/fitted_*.json.
 
     python scripts/fit_costs.py times.xz [more.xz ...] [--folds 3] [--refine]
 
 It reports the regret: the time of the plan that the estimator picks, over that of the best one measured. With --folds
 it also does so for regions held out from the fit. --refine starts from the present fit and stays near it, so that a few
-new times are enough.
+new times are enough. Static and run-time sizes are fitted apart, each only if there are times for it.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import statistics
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
 from fxpasses.cuda import estimator
-from fxpasses.cuda.limits import H100
+from fxpasses.cuda.cost import terms
 
 SHARPNESS = 25  # of the soft choice between plans: one that looks 4% slower is e times less likely
 STEPS = 900
@@ -37,8 +39,8 @@ class Measurements:
         self.region = torch.tensor([self.names.index(trial.region) for trial in trials])
         self.log_us = torch.tensor([trial.measured["us"] for trial in trials]).log()
         self.excess = self.log_us - self.by_region(self.log_us, "amin")
-        self.counts = estimator.counts_of([(trial.demand, trial.plan) for trial in trials], H100)
-        self.traits = [estimator.traits(trial.demand, trial.plan, H100) for trial in trials]
+        self.counts = estimator.counts_of([terms(trial.demand, trial.plan, trial.limits) for trial in trials])
+        self.traits = [estimator.traits(trial.demand, trial.plan, trial.limits) for trial in trials]
 
     def by_region(self, x: Tensor, reduce: str) -> Tensor:
         return x.new_zeros(len(self.names)).scatter_reduce(0, self.region, x, reduce, include_self=False)[self.region]
@@ -120,24 +122,31 @@ def report(label: str, regrets: dict[str, float]) -> None:
         print(f"  {regrets[name]:.2f} {name}")
 
 
+def write_fit(path: Path, data: Measurements, refine: bool, folds: int) -> None:
+    start = json.loads(path.read_text(encoding="utf-8")) if refine else None
+    held_out = {}
+    for fold in range(folds):
+        regrets = data.regrets(data.fit(data.region % folds != fold, start)[1])
+        held_out |= {name: regrets[name] for name in data.names[fold::folds]}
+    if held_out:
+        report("held out", held_out)
+    fitted, predicted = data.fit(torch.ones_like(data.region), start)
+    report(f"{path.name}, {len(data.region)} plans of {len(data.names)} regions", data.regrets(predicted))
+    weights, network = json.dumps(fitted["weights"], indent=1), json.dumps(fitted["network"], separators=(",", ":"))
+    path.write_text(f'{{"weights": {weights},\n"network": {network}}}\n', encoding="utf-8")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("times", type=Path, nargs="+")
     parser.add_argument("--folds", type=int, default=0)
     parser.add_argument("--refine", action="store_true")
     args = parser.parse_args()
-    start = json.loads(estimator.FITTED.read_text(encoding="utf-8")) if args.refine else None
-    data = Measurements([trial for path in args.times for trial in tune.read(path)])
-    held_out = {}
-    for fold in range(args.folds):
-        regrets = data.regrets(data.fit(data.region % args.folds != fold, start)[1])
-        held_out |= {name: regrets[name] for name in data.names[fold :: args.folds]}
-    if held_out:
-        report("held out", held_out)
-    fitted, predicted = data.fit(torch.ones_like(data.region), start)
-    report(f"{len(data.region)} plans of {len(data.names)} regions", data.regrets(predicted))
-    weights, network = json.dumps(fitted["weights"], indent=1), json.dumps(fitted["network"], separators=(",", ":"))
-    estimator.FITTED.write_text(f'{{"weights": {weights},\n"network": {network}}}\n', encoding="utf-8")
+    by_file = defaultdict(list)
+    for trial in itertools.chain.from_iterable(map(tune.read, args.times)):
+        by_file[estimator.fit_file(trial.demand)].append(trial)
+    for path, trials in by_file.items():
+        write_fit(path, Measurements(trials), args.refine, args.folds)
 
 
 if __name__ == "__main__":

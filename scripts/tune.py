@@ -39,7 +39,7 @@ from fxpasses.cuda.emitter import emit
 from fxpasses.cuda.estimator import estimates
 from fxpasses.cuda.gpu import gpu
 from fxpasses.cuda.layout import layouts
-from fxpasses.cuda.limits import H100
+from fxpasses.cuda.limits import H100, Limits
 from fxpasses.cuda.plan import Plan
 from fxpasses.cuda.planner import candidates
 from fxpasses.cuda.sizes import Bucket, Facts, ceil_div, evaluate, region_symbols
@@ -65,6 +65,7 @@ class Trial:
     launches: list[Launch]
     cubin: bytes = b""
     measured: dict[str, float] = field(default_factory=dict)
+    limits: Limits = H100  # of the card that it was timed on
 
 
 class Collector:
@@ -197,6 +198,7 @@ def time_trials(trials: list[Trial], seconds: float) -> None:
     for trial in itertools.takewhile(lambda _: time.monotonic() < deadline, trials):
         device.add(trial.source, trial.cubin)
         kernel, trial.cubin = device.kernels[trial.source.code], b""
+        trial.limits = device.limits
         trial.measured = {"registers": kernel.num_regs, "local": kernel.local_size_bytes}
         start = device.starter(trial.source)
         trial.measured["us"] = statistics.geometric_mean(launch_us(start, *each, pools) for each in trial.launches)

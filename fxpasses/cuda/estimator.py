@@ -1,7 +1,7 @@
 """Estimates plans' times in microseconds.
 
 The counts of `cost.py` are weighted and summed in groups; the groups that overlap combine as a soft maximum. A small
-network then corrects that by a bounded factor. scripts/fit_costs.py fits both to plans timed on an H100.
+network then corrects that by a bounded factor. scripts/fit_costs.py fits both to timed plans.
 """
 
 from __future__ import annotations
@@ -15,12 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from fxpasses.cuda.cost import registers, terms
+from fxpasses.cuda.cost import Terms, registers, terms
 from fxpasses.cuda.demand import Demand
 from fxpasses.cuda.limits import Limits
 from fxpasses.cuda.plan import Plan, Team, fast_and_slow, is_ragged, shared_bytes, tiles
 
-FITTED = Path(__file__).with_name("fitted_costs.json")
 SOFTNESS = 3
 MAX_CORRECTION = 0.6  # of the logarithm of the time
 
@@ -30,8 +29,8 @@ Counts = dict[str, dict[str, Any]]  # for each group and name, an array with one
 def estimates(demand: Demand, plans: Sequence[Plan], limits: Limits) -> list[float]:
     if not plans:
         return []
-    weights, network = _fitted()
-    counts = counts_of([(demand, plan) for plan in plans], limits)
+    weights, network = _fitted(fit_file(demand))
+    counts = counts_of([terms(demand, plan, limits) for plan in plans])
     x = features(counts, weights, [traits(demand, plan, limits) for plan in plans])
     x = np.clip((x - network["mean"]) / network["deviation"], -5, 5)
     # einsum, since a matrix product this small is slower on BLAS's threads
@@ -40,14 +39,18 @@ def estimates(demand: Demand, plans: Sequence[Plan], limits: Limits) -> list[flo
     return (weighted(counts, weights) * np.exp(correction)).tolist()
 
 
+def fit_file(demand: Demand) -> Path:
+    """Run-time sizes have their own fit: loops test their bounds, and most calls are smaller than the plan."""
+    return Path(__file__).with_name("fitted_dynamic_costs.json" if any(demand.varying) else "fitted_costs.json")
+
+
 @cache
-def _fitted() -> tuple[dict[str, dict[str, float]], dict[str, np.ndarray]]:
-    fitted = json.loads(FITTED.read_text(encoding="utf-8"))
+def _fitted(path: Path) -> tuple[dict[str, dict[str, float]], dict[str, np.ndarray]]:
+    fitted = json.loads(path.read_text(encoding="utf-8"))
     return fitted["weights"], {name: np.array(numbers) for name, numbers in fitted["network"].items()}
 
 
-def counts_of(options: Sequence[tuple[Demand, Plan]], limits: Limits) -> Counts:
-    each = [terms(demand, plan, limits) for demand, plan in options]
+def counts_of(each: Sequence[Terms]) -> Counts:
     columns = {group: np.array([list(one[group].values()) for one in each], dtype=float).T for group in each[0]}
     return {group: dict(zip(each[0][group], column, strict=True)) for group, column in columns.items()}
 

@@ -115,8 +115,9 @@ def test_a_fit_learns_which_plans_are_slow(refine, monkeypatch):
             trials.append(tune.Trial(str(height), demand, plan, None, [], measured={"us": us}))
             trials[-1].measured["us"] *= 1.5 if plan.threads == favourite else 1
     data = fit_costs.Measurements(trials)
-    fitted, predicted = data.fit(torch.ones(len(trials)), json.loads(estimator.FITTED.read_text()) if refine else None)
+    start = json.loads(estimator.fit_file(demand).read_text()) if refine else None
+    fitted, predicted = data.fit(torch.ones(len(trials)), start)
     assert max(data.regrets(predicted).values()) < 1.05
     network = {name: numpy.array(numbers) for name, numbers in fitted["network"].items()}
-    monkeypatch.setattr(estimator, "_fitted", lambda: (fitted["weights"], network))
+    monkeypatch.setattr(estimator, "_fitted", lambda _: (fitted["weights"], network))
     assert estimator.estimates(demand, plans, H100) == pytest.approx(predicted[-len(plans) :].exp().tolist(), rel=0.01)
