@@ -165,6 +165,8 @@ class Results:
 def finish_crosswise(tile: Tile, accumulators: dict[Value, str]) -> list[str]:
     """After its last tile, each block leaves one partial for each row; past a barrier, all blocks add them up."""
     plan, frame, rows = tile.plan, tile.frame, tile.demand.rows
+    # Where blocks are few, fewer threads to a result save passes that would each wait for memory.
+    threads = min(CROSSWISE_THREADS, floor_power(plan.slots * plan.threads // rows))
     lines, merges, gathers = [], [], {}
     for value, name in accumulators.items():
         partials = frame.scratch(state_type(value), state_bytes(value) * rows * plan.slots)
@@ -178,14 +180,14 @@ def finish_crosswise(tile: Tile, accumulators: dict[Value, str]) -> list[str]:
         write = f"FXP_EACH({plan.vector}) {target}[tx * {rows} + {at} + l] = {name}[k].result(l);"
         lines += ["#pragma unroll", f"for (int k = 0; k < {plan.items}; ++k)"]
         lines += [f"  if (tx < {plan.width} && {at} < {rows}) {write}"]
-        gathers[value] = _gather(CROSSWISE_THREADS, plan.slots, f"{partials}[i * {rows} + row]")
-    body = [f"const int position = first + thread / {CROSSWISE_THREADS};"]
+        gathers[value] = _gather(threads, plan.slots, f"{partials}[i * {rows} + row]")
+    body = [f"const int position = first + thread / {threads};"]
     row = tile.clamped("row", "position", Poly.of(rows), False, body)
     scope = tile.scope(body, tile.coordinates(tile.layout.looped, row))
     scope.known.update((value, scope.bind(gather, False)) for value, gather in gathers.items())
     for store in tile.region.stores:
         if store.axes == tile.region.reduced:
-            scope.store(store.access, store.value, [f"thread % {CROSSWISE_THREADS} == 0 && position < {rows}"])
-    share = plan.threads // CROSSWISE_THREADS
+            scope.store(store.access, store.value, [f"thread % {threads} == 0 && position < {rows}"])
+    share = plan.threads // threads
     head = f"for (int first = block * {share}; first < {rows}; first += {plan.slots * share})"
     return [*lines, *["__syncthreads();"] * bool(merges), *merges, "grid_sync();", *block(head, body)]
