@@ -16,6 +16,7 @@ from fxpasses.fusion.builder import is_narrow
 from fxpasses.fusion.index import ZERO, Axis, Indirect, Poly
 from fxpasses.fusion.ir import Access, Mask, Value, span_of
 from fxpasses.fusion.operators import OPERATORS, REDUCERS
+from fxpasses.passes.dtypes import holds
 
 SMALL_BYTES = 1 << 20  # a tensor that is worth keeping in L2 whatever else happens
 
@@ -53,7 +54,7 @@ def _pads_load_with_zero(test: Value, inside: Value, outside: Value) -> bool:
 
 def _before_casts(value: Value) -> Value:
     """As far as they keep zero, which e8m0 does not have."""
-    while value.op == "cast" and torch.float8_e8m0fnu not in (value.dtype, value.args[0].dtype):
+    while value.op == "cast" and all(holds(x.dtype, torch.bool) for x in (value, *value.args)):
         value = value.args[0]
     return value
 
