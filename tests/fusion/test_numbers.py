@@ -53,6 +53,15 @@ def test_a_bound_outside_an_integer_type_limits_nothing(dtype, dynamic, target):
     assert compiled.schedules[0].kernels
 
 
+@pytest.mark.parametrize("bounds", [(300, 400), (-9, -3)])
+def test_a_run_time_bound_that_excludes_a_whole_type_is_an_error(bounds):
+    compiled, x = Compiled(lambda x, low, high: x.clamp(low, high) + 1, "evaluator", True), torch.arange(9).byte()
+    assert compiled(x, 3, 5).tolist() == [4, 4, 4, 4, 5, 6, 6, 6, 6]
+    assert not compiled.schedules[0].calls
+    with pytest.raises(RuntimeError, match=r"range|overflow"):
+        compiled(x, *bounds)
+
+
 @pytest.mark.parametrize("target", ["emulator", GPU])
 def test_a_difference_of_sizes_that_starts_at_zero(target):
     def fn(x, y):

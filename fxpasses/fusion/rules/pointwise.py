@@ -68,7 +68,7 @@ def _out_of_range(dtype: torch.dtype, args: Any) -> str | None:
     if dtype.is_floating_point or dtype == torch.bool:
         return None
     limits = torch.iinfo(dtype)
-    outside = any(isinstance(arg, int | float) and not limits.min <= arg <= limits.max for arg in args)
+    outside = any(isinstance(arg, int | float | torch.SymInt) and not limits.min <= arg <= limits.max for arg in args)
     return f"it compares {dtype} with a number outside that type" if outside else None
 
 
@@ -77,7 +77,9 @@ def _scalar_out_of_range(node: Node, *args: Any) -> str | None:
 
 
 def _bound_out_of_range(node: Node, *args: Any) -> str | None:
-    return _out_of_range(val(node).dtype, args)
+    """Eager ignores such a bound or raises. For a run-time number, the comparisons become guards."""
+    may_wrap = val(node).dtype != torch.int64
+    return _out_of_range(val(node).dtype, [val(arg) if may_wrap and isinstance(arg, Node) else arg for arg in args])
 
 
 for _name, _operator in ATEN_OPERATORS.items():
@@ -110,11 +112,7 @@ def _sigmoid(site: Site, x: Node) -> Value:
 @lowers(*_overloads("clamp", "clamp_min"), aten.hardtanh.default, refuse=_bound_out_of_range)
 def _clamp(site: Site, x: Node, low: Any, high: Any = None) -> Value:
     bounds = {name: bound for name, bound in (("maximum", low), ("minimum", high)) if bound is not None}
-    args = x, *bounds.values()
-    # A run-time number may be outside an integer type, and then limits nothing.
-    may_wrap = not site.dtype.is_floating_point and any(isinstance(arg, Node) and not is_tensor(arg) for arg in args)
-    operands = [site.operand(arg, torch.int64) for arg in args] if may_wrap else _operands(site, args, packed=True)
-    value, *limits = operands
+    value, *limits = _operands(site, (x, *bounds.values()), packed=True)
     for name, limit in zip(bounds, limits, strict=True):
         value = site.build.apply(name, value, limit)
     return value
