@@ -140,6 +140,16 @@ template <class T, int N> struct EachLaneWelford {
 template <int N> struct EachLane<Welford<float>, N> : EachLaneWelford<float, N> {};
 template <int N> struct EachLane<Welford<double>, N> : EachLaneWelford<double, N> {};
 
+// In whole words: lane by lane, a warp's stores would collide in the banks or fill sectors piecemeal.
+template <class R, int N> FXP_DEVICE void store_results(R* at, const EachLane<R, N>& lanes) {
+  constexpr int BYTES = sizeof(R) * N;
+  using W = Word<(BYTES & -BYTES)>;
+  Vec<R, N> results;
+  FXP_EACH(N) results[l] = lanes.result(l);
+  const auto words = bit_cast<Vec<W, BYTES / sizeof(W)>>(results);
+  FXP_EACH(BYTES / sizeof(W)) reinterpret_cast<W*>(at)[l] = words[l];
+}
+
 template <class R, class Move> FXP_DEVICE R shuffle(R state, Move move) {
   Vec<unsigned, (sizeof(R) + 3) / 4> words{};
   memcpy(&words, &state, sizeof(R));

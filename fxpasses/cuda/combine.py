@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from fxpasses.cuda.demand import state_bytes
 from fxpasses.cuda.frame import block, c_type, guarded
-from fxpasses.cuda.plan import Team, exchange_pitch, is_direct, tile_columns
+from fxpasses.cuda.plan import Team, crosswise_share, exchange_pitch, is_direct, tile_columns
 from fxpasses.cuda.scope import Operand, Scope
 from fxpasses.cuda.sizes import ceil_div, floor_power
 from fxpasses.cuda.tile import Tile
 from fxpasses.fusion.index import Poly
 from fxpasses.fusion.ir import Value
 from fxpasses.fusion.operators import REDUCERS
-
-CROSSWISE_THREADS = 8  # to a result: then a warp reads four neighbouring partials of each block
 
 
 def state_type(reduction: Value) -> str:
@@ -165,29 +163,43 @@ class Results:
 def finish_crosswise(tile: Tile, accumulators: dict[Value, str]) -> list[str]:
     """After its last tile, each block leaves one partial for each row; past a barrier, all blocks add them up."""
     plan, frame, rows = tile.plan, tile.frame, tile.demand.rows
-    # Where blocks are few, fewer threads to a result save passes that would each wait for memory.
-    threads = min(CROSSWISE_THREADS, floor_power(plan.slots * plan.threads // rows))
-    lines, merges, gathers = [], [], {}
+    lines, merges, partials = [], [], {}
     for value, name in accumulators.items():
-        partials = frame.scratch(state_type(value), state_bytes(value) * rows * plan.slots)
-        target = mine = f"({partials} + block * {rows})"
+        partials[value] = frame.scratch(state_type(value), state_bytes(value) * rows * plan.slots)
+        target = mine = f"({partials[value]} + block * {rows})"
         if plan.width > 1:
             target = frame.shared(state_type(value), state_bytes(value) * rows * plan.width)
             merge = f"for (int i = 1; i < {plan.width}; ++i) state.merge({target}[i * {rows} + row]);"
             head = f"for (int row = thread; row < {rows}; row += {plan.threads})"
             merges += block(head, [f"auto state = {target}[row];", merge, f"{mine}[row] = state;"])
         at = f"(ty + k * {plan.height}) * {plan.vector}"
-        write = f"FXP_EACH({plan.vector}) {target}[tx * {rows} + {at} + l] = {name}[k].result(l);"
         lines += ["#pragma unroll", f"for (int k = 0; k < {plan.items}; ++k)"]
-        lines += [f"  if (tx < {plan.width} && {at} < {rows}) {write}"]
-        gathers[value] = _gather(threads, plan.slots, f"{partials}[i * {rows} + row]")
-    body = [f"const int position = first + thread / {threads};"]
-    row = tile.clamped("row", "position", Poly.of(rows), False, body)
+        lines += [f"  if (tx < {plan.width} && {at} < {rows}) store_results({target} + tx * {rows} + {at}, {name}[k]);"]
+    return [*lines, *["__syncthreads();"] * bool(merges), *merges, "grid_sync();", *_add_up(tile, partials)]
+
+
+def _add_up(tile: Tile, partials: dict[Value, str]) -> list[str]:
+    """Each block takes a share of the rows. Neighbouring threads read neighbouring rows, and then transpose."""
+    plan, rows = tile.plan, tile.demand.rows
+    share, readers = crosswise_share(tile.demand, plan)
+    threads, pitch = min(floor_power(readers), 32), readers | 1  # odd, against bank conflicts
+    body = [f"const int reader = thread / {share}, source = min(first + thread % {share}, {rows - 1});"]
+    body.append(f"const int mine = min(thread / {threads}, {share - 1});")
+    reads, gathers = [], {}
+    for value, array in partials.items():
+        exchange = tile.frame.shared(state_type(value), state_bytes(value) * share * pitch)
+        slot = f"(i * {readers} + reader)"
+        partial = f"{slot} < {plan.slots} ? {array}[{slot} * {rows} + source] : {state_type(value)}::identity()"
+        subtotal = _gather(1, ceil_div(plan.slots, readers), partial)
+        reads.append(f"{exchange}[thread % {share} * {pitch} + reader] = {subtotal};")
+        gathers[value] = _gather(threads, readers, f"{exchange}[mine * {pitch} + i]")
+    body += [*guarded([f"reader < {readers}"], reads), "__syncthreads();"]
+    row = tile.clamped("row", "first + mine", Poly.of(rows), False, body)
     scope = tile.scope(body, tile.coordinates(tile.layout.looped, row))
     scope.known.update((value, scope.bind(gather, False)) for value, gather in gathers.items())
     for store in tile.region.stores:
         if store.axes == tile.region.reduced:
-            scope.store(store.access, store.value, [f"thread % {threads} == 0 && position < {rows}"])
-    share = plan.threads // threads
-    head = f"for (int first = block * {share}; first < {rows}; first += {plan.slots * share})"
-    return [*lines, *["__syncthreads();"] * bool(merges), *merges, "grid_sync();", *block(head, body)]
+            scope.store(store.access, store.value, [f"thread == mine * {threads} && first + mine < {rows}"])
+    step = plan.slots * share
+    head = f"for (int first = block * {share}; first < {rows}; first += {step})"
+    return block(head, body + ["__syncthreads();"] * (step < rows))

@@ -26,6 +26,7 @@ from fxpasses.fusion.lowering import RULES, Kind, Lowering, call_of, reduced_dim
 MAX_MEMBERS, MAX_OPERATORS, MAX_TENSORS, MAX_REDUCTIONS = 32, 480, 48, 10
 MAX_SEGMENT = 128  # kept elements that one block combines in a nested reduction
 MAX_CROSSWISE = 16384  # accumulators that one block keeps for reductions across its rows
+FEW_ROWS, LONG_ROW = 256, 1024  # across few long rows, a second kernel costs less than partials and a grid barrier
 LAUNCH_BOUND_ELEMENTS = 1 << 15  # below this, a launch costs more than any access pattern
 
 Axes = frozenset[Axis]
@@ -165,8 +166,10 @@ class Group:
             elif member.node not in crosswise and (member.span, member.reduced) not in allowed:
                 return None
         if crosswise:
-            fits = 0 < (extent_of(reduced).constant or 0) * len(crosswise) <= MAX_CROSSWISE
-            return None if segment or self.axes[-1] not in reduced or not fits else segment
+            rows, length = (extent_of(axes).constant or 0 for axes in (kept, reduced))
+            fits = 0 < length * len(crosswise) <= MAX_CROSSWISE
+            pays = not 0 < rows <= FEW_ROWS or length < LONG_ROW
+            return segment if fits and pays and not segment and self.axes[-1] in reduced else None
         if not segment:
             return segment
         fastest_kept = [axis for axis in self.axes if axis in kept][len(kept) - len(segment) :]
