@@ -45,6 +45,7 @@ class Demand:
     crossed: int  # bytes of the full-size tensors that are contiguous along another axis, and not staged
     widest_store: int  # bytes of an element
     column_bytes: int  # that a pointwise region loads once for a column, not for each element
+    series: bool  # whether an element may take a loop whose length depends on data
 
     @cached_property
     def fetched(self) -> float:
@@ -117,6 +118,7 @@ def demand_of(region: Region, layout: Layout, facts: Facts) -> Demand:
         crossed=sum(a.dtype.itemsize for a in large if a not in staged and is_crossed(a, layout.run)),
         widest_store=max(store.access.dtype.itemsize for store in region.stores),
         column_bytes=bytes_touched(per_column),
+        series=any(value.op == "series" for value in region.values),
     )
 
 

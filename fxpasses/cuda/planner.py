@@ -84,7 +84,8 @@ def _vectors(demand: Demand) -> list[int]:
     skews = demand.run % (demand.segment * demand.fold) == 0
     ragged = [full] if (skews or not demand.across) and not demand.crosswise and demand.run >= 2 * full else []
     last_resort = [1] if demand.state and demand.segment * demand.fold > 32 else []  # a single lane fits any segment
-    return list(dict.fromkeys([*ragged, whole, max(whole // 2, 1), *last_resort]))
+    halved = [] if demand.series else [max(whole // 2, 1)]
+    return list(dict.fromkeys([*ragged, whole, *halved, *last_resort]))
 
 
 def _blocks(demand: Demand, vector: int) -> Iterator[tuple[int, int]]:
@@ -118,7 +119,7 @@ def _blocks(demand: Demand, vector: int) -> Iterator[tuple[int, int]]:
 
 def _pointwise_plans(demand: Demand, block: Plan, limits: Limits) -> Iterator[Plan]:
     rows = ceil_div(row_vectors(demand, block.vector), block.height)
-    for items in (1, 2, 4, 8, 16):
+    for items in (1, 2) if demand.series else (1, 2, 4, 8, 16):  # a long series in each would run one after another
         items = ceil_div(rows, ceil_div(rows, items))
         unroll, parts = items if demand.staged else _unroll(demand, block.vector, items), ceil_div(rows, items)
         if items == 1 or unroll * block.vector * demand.phases[0].fetched <= MAX_REGISTER_BYTES:

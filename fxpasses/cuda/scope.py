@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxpasses.cuda.frame import Frame, block, c_type, guarded, literal
+from fxpasses.cuda.frame import Frame, array, block, c_type, guarded, literal, unrolled
 from fxpasses.cuda.words import Words, covering_words
 from fxpasses.fusion.builder import is_narrow
 from fxpasses.fusion.index import ZERO, Axis, Indirect, Poly
-from fxpasses.fusion.ir import Access, Mask, Value, span_of
+from fxpasses.fusion.ir import Access, Mask, Value, shape_of, span_of, term_of
 from fxpasses.fusion.operators import OPERATORS, REDUCERS
 from fxpasses.passes.dtypes import holds
 
 SMALL_BYTES = 1 << 20  # a tensor that is worth keeping in L2 whatever else happens
+TERMS = 4  # of a series, that are loaded together
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,8 @@ class Scope:
                 fetch, name = self.fetch(attr), frame.name("f")
                 self.lines.append(f"{fetch.type} {name}; {fetch.statement.replace('{}', name)}")
                 return self.bind(name + fetch.unpack, fetch.varies)
+            case "series":
+                return self.series(value)
             case "random":
                 return self.random(self.value(value.args[0]), self.value(value.args[1]), self.index(attr))
             case "checked":
@@ -173,6 +176,21 @@ class Scope:
             )
         template = operator.cuda if dtype.is_floating_point else operator.integer or operator.cuda
         return self.define(value.dtype, template.format(*args, f="f" * (dtype == torch.float32)), varies)
+
+    def series(self, value: Value) -> Operand:
+        """Lanes may differ in their numbers of terms."""
+        number = Poly.of(Axis(self.frame.size(shape_of(value.attr[0].tensor)[0]) + TERMS, "(term + u)"))
+        fetch, count = self.fetch(term_of(value, number)), self.frame.text(self.index(value.attr[2]))
+        total = Operand(self.frame.name("v"), fetch.varies)
+        each, element = self.each if fetch.varies else str, c_type(value.dtype)
+        stop = "if (term + u >= most) break;"
+        add = each(f"if (term + u < {count}) {total} += cast<{element}>({Operand('x', fetch.varies)});")
+        body = [array(fetch.type, "terms", TERMS), *unrolled(TERMS, [fetch.statement.replace("{}", "terms[u]")])]
+        body += unrolled(TERMS, [stop, f"const auto x = terms[u]{fetch.unpack};", add])
+        loop = ["#pragma unroll 1", *block(f"for (I term = 0; term < most; term += {TERMS})", body)]
+        self.lines.append(f"{f'Vec<{element}, {self.lanes}>' if fetch.varies else element} {total.name} = {{}};")
+        self.lines += block("", ["I most = 0;", each(f"most = max(most, (I){count});"), *loop])
+        return total
 
     def random(self, seed: Operand, stream: Operand, position: Poly) -> Operand:
         first = self.first_lane(position)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fxpasses._torch import RESAMPLING, get_decompositions, suggest_memory_format
+from fxpasses.fusion.rules.embeddings import embedding_backward
 
 aten = torch.ops.aten
 
@@ -38,6 +39,7 @@ def _decomposes(*targets: Any) -> Callable[[Callable[..., Any]], None]:
 
 # Traced as itself it is contiguous, where `zero_` keeps its tensor's layout.
 _decomposes(aten.zero.default)(torch.zeros_like)
+_decomposes(aten.embedding_dense_backward.default)(embedding_backward)
 
 
 def _widen(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from fxpasses.fusion.index import Axis, Indirect, Poly, Symbol
-from fxpasses.fusion.ir import Mask, Region, Value, shape_of, span_of, strides_of, val
+from fxpasses.fusion.ir import Access, Mask, Region, Value, shape_of, span_of, strides_of, term_of, val
 from fxpasses.fusion.operators import OPERATORS, REDUCERS
 from fxpasses.fusion.schedule import Kernel, Schedule
 
@@ -73,6 +73,12 @@ class _Evaluation:
     def memory(self, node: Node) -> torch.Tensor:
         return self.tensors[node].detach().as_strided([span_of(node).evaluate(self.lookup)], [1])
 
+    def load(self, access: Access) -> torch.Tensor:
+        inside, address = self.holds(access.mask), self.index(access.address)
+        assert (address * inside >= 0).all()
+        loaded = self.memory(access.tensor).index_select(0, (address * inside).flatten())
+        return torch.where(inside, loaded.view((address * inside).shape), self.constant(0, access.dtype))
+
     def compute(self, value: Value, *args: Any) -> Any:
         attr = value.attr
         match value.op:
@@ -88,10 +94,10 @@ class _Evaluation:
             case "inside":
                 return self.holds(attr)
             case "load":
-                inside, address = self.holds(attr.mask), self.index(attr.address)
-                assert (address * inside >= 0).all()
-                loaded = self.memory(attr.tensor).index_select(0, (address * inside).flatten())
-                return torch.where(inside, loaded.view((address * inside).shape), self.constant(0, value.dtype))
+                return self.load(attr)
+            case "series":
+                terms = (self.load(term_of(value, Poly.of(i))) for i in range(int(self.index(attr[2]).max()) + 1))
+                return sum(term.to(value.dtype) for term in terms)
             case "random":
                 generator = torch.Generator().manual_seed((args[0].item() + args[1].item()) % 2**63)
                 position = self.index(attr).clamp(min=0)

@@ -14,6 +14,7 @@ from fxpasses.fusion.ir import (
     Access,
     fastest_axis,
     lead_access,
+    loads_of,
     memory_order,
     reachable,
     shape_of,
@@ -26,7 +27,7 @@ from fxpasses.fusion.lowering import RULES, Kind, Lowering, call_of, reduced_dim
 MAX_MEMBERS, MAX_OPERATORS, MAX_TENSORS, MAX_REDUCTIONS = 32, 480, 48, 10
 MAX_SEGMENT = 128  # kept elements that one block combines in a nested reduction
 MAX_CROSSWISE = 16384  # accumulators that one block keeps for reductions across its rows
-FEW_ROWS, LONG_ROW = 256, 1024  # across few long rows, a second kernel costs less than partials and a grid barrier
+FEW_ROWS, LONG_ROW = 256, 768  # across few long rows, a second kernel costs less than partials and a grid barrier
 LAUNCH_BOUND_ELEMENTS = 1 << 15  # below this, a launch costs more than any access pattern
 
 Axes = frozenset[Axis]
@@ -73,7 +74,7 @@ def member_for(node: Node, lowering: Lowering) -> Member:
     keepdim = val(node).ndim == len(index)
     kept = [ZERO if d in dims else i for d, i in enumerate(index) if keepdim or d not in dims]
     target = node.all_input_nodes[0] if node.target is torch.ops.aten.copy_.default else node
-    loads = dict.fromkeys(Access(v.attr.tensor, v.attr.address) for v in values if v.op == "load")
+    loads = dict.fromkeys(Access(load.tensor, load.address) for load in loads_of(values))
     scalars = tuple(v.attr for v in values if v.op == "scalar" and isinstance(v.attr, Node))
     result = Access(target, dot(kept, strides_of(target)))
     member = Member(node, index, tuple(dims), result, tuple(loads), scalars, len(values))

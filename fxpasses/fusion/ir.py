@@ -81,6 +81,7 @@ class Value:
     cast     None, or a removable Rounding         bitcast  None
     reduce   a Reduction                  field    which result of the reduction in args[0]
     checked  (extent, mask): args[0] as an index, an error where it is out of range
+    series   (Access, stride, count): the sum of `count` elements, `stride` apart
 
     Values used as indirect indices in `attr` come last in `args`.
     """
@@ -91,6 +92,16 @@ class Value:
     attr: Any
     axes: frozenset[Axis]  # those it varies along
     stage: int  # how many reductions, one after the other, it waits for
+
+
+def loads_of(values: Iterable[Value]) -> list[Access]:
+    return [value.attr if value.op == "load" else value.attr[0] for value in values if value.op in ("load", "series")]
+
+
+def term_of(series: Value, number: Poly) -> Access:
+    """Past the last term, its mask is false."""
+    first, stride, count = series.attr
+    return Access(first.tensor, first.address + number * stride, (*first.mask, count - number - 1))
 
 
 @dataclass(frozen=True)
@@ -118,7 +129,7 @@ class Region:
 
     @cached_property
     def loads(self) -> list[Access]:
-        return [value.attr for value in self.values if value.op == "load"]
+        return loads_of(self.values)
 
     @cached_property
     def accesses(self) -> list[Access]:

@@ -126,7 +126,7 @@ CORE = [
         *[(264,)] * 2,
         kernels=(1, 1),
     ),
-    plain("wide_layer_norm", lambda x, w: F.layer_norm(x, (1016,), w), (3, 1016), (1016,), kernels=(1, 1)),
+    plain("wide_layer_norm", lambda x, w: F.layer_norm(x, (760,), w), (2, 760), (760,), kernels=(1, 1)),
     plain("wide_softmax", lambda x: x.softmax(-1), (3, 20001)),
     plain("column_softmax", lambda x: x.log_softmax(1), (3, 200, 40), kernels=(1, 1)),
     plain("odd_column_softmax", lambda x: x.softmax(1), (3, 150, 69), kernels=(1, 1)),

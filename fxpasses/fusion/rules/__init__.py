@@ -1,5 +1,5 @@
 """How each ATen operator lowers. Importing a module registers its rules."""
 
-from fxpasses.fusion.rules import gathers, movement, pointwise, pooling, reductions, views
+from fxpasses.fusion.rules import embeddings, gathers, movement, pointwise, pooling, reductions, views
 
-__all__ = ["gathers", "movement", "pointwise", "pooling", "reductions", "views"]
+__all__ = ["embeddings", "gathers", "movement", "pointwise", "pooling", "reductions", "views"]

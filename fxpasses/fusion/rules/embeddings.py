@@ -1,0 +1,67 @@
+"""An embedding's gradient. Its rows are sorted by token and then added in order, so that results repeat."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from fxpasses._torch import size_hint
+from fxpasses.fusion.index import Indirect, Poly
+from fxpasses.fusion.ir import Access, Value, shape_of, strides_of
+from fxpasses.fusion.lowering import Site, lowers
+
+FEW_TOKENS = 512  # up to which ATen's kernel, which needs no sort, is faster
+CHUNK_BITS = 6
+CHUNK = 1 << CHUNK_BITS  # rows that are added up beforehand, so that a frequent token takes a thread few steps
+
+
+@torch.library.custom_op("fxpasses::sum_ranges", mutates_args=())
+def sum_ranges(rows: Tensor, starts: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
+    """For each start and count, the sum of that many rows. The caller vouches that they exist."""
+    owners = torch.repeat_interleave(counts)
+    positions = torch.arange(len(owners), device=rows.device) + (starts + counts - counts.cumsum(0))[owners]
+    return _no_sums(rows, starts, counts, dtype).index_put_((owners,), rows[positions].to(dtype), accumulate=True)
+
+
+def _no_sums(rows: Tensor, starts: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
+    return rows.new_zeros(starts.shape[0], rows.shape[1], dtype=dtype)
+
+
+sum_ranges.register_fake(_no_sums)
+
+
+@lowers(torch.ops.fxpasses.sum_ranges.default, rereads=True)
+def _sum_ranges(site: Site, rows: Node, starts: Node, counts: Node, dtype: torch.dtype) -> Value:
+    assert rows not in site.lowering.inlined
+    extent, (row_stride, stride) = shape_of(rows)[0], strides_of(rows)
+    start, count = (Poly.of(Indirect(site.read(x, site.index[:1]), extent + 1)) for x in (starts, counts))
+    first = Access(rows, start * row_stride + site.index[1] * stride, site.mask)
+    return site.build.make("series", dtype, attr=(first, row_stride, count))
+
+
+def embedding_backward(grad: Tensor, tokens: Tensor, vocabulary: int, padding: int, by_frequency: bool) -> Any:
+    count, device, wide = tokens.numel(), grad.device, torch.promote_types(grad.dtype, torch.float32)
+    if free_unbacked_symbols([grad, vocabulary]) or size_hint(count) <= FEW_TOKENS:
+        return NotImplemented
+    if not (grad.is_floating_point() and grad.numel()):
+        return NotImplemented
+    # A radix sort takes a pass for each byte of its keys.
+    key = next(t for t in (torch.int16, torch.int32, torch.int64) if vocabulary < 256**t.itemsize)
+    ids, lowest = torch.arange(vocabulary + 1, device=device), torch.iinfo(key).min
+    keys, order = (tokens.flatten().long() + lowest).to(key).sort(stable=True)
+    bounds = torch.searchsorted(keys, (ids + lowest).to(key))
+    start = bounds[:-1]
+    end = torch.where(ids[:-1] == padding, start, bounds[1:])
+
+    chunks = count // CHUNK + 2  # never 0 or 1, on which torch would specialise
+    rows = grad.reshape(count, -1)[order[torch.arange(chunks * CHUNK, device=device).clamp(max=count - 1)]]
+    subtotals = rows.view(chunks, CHUNK, -1).to(wide).sum(1)
+    low = torch.minimum((start + CHUNK - 1) & -CHUNK, end)
+    high = torch.maximum(end & -CHUNK, low)
+    total = sum_ranges(rows, start, low - start, wide) + sum_ranges(rows, high, end - high, wide)
+    total = total + sum_ranges(subtotals, low >> CHUNK_BITS, (high - low) >> CHUNK_BITS, wide)
+    return (total / (end - start).clamp(min=1)[:, None] if by_frequency else total).to(grad.dtype)
