@@ -96,8 +96,8 @@ class _Evaluation:
             case "load":
                 return self.load(attr)
             case "series":
-                terms = (self.load(term_of(value, Poly.of(i))) for i in range(int(self.index(attr[2]).max()) + 1))
-                return sum(term.to(value.dtype) for term in terms)
+                most = max(int(self.index(attr[2]).max()), 1)
+                return sum(self.load(term_of(value, Poly.of(i))).to(value.dtype) for i in range(most))
             case "random":
                 generator = torch.Generator().manual_seed((args[0].item() + args[1].item()) % 2**63)
                 position = self.index(attr).clamp(min=0)

@@ -77,6 +77,17 @@ def test_one_graph_serves_every_number_of_tokens(target):
     assert_only_the_sort_is_atens(compiled)
 
 
+def test_infinities_stay_with_their_token_under_a_mask():
+    def fn(grad, tokens):
+        return F.pad(torch.ops.aten.embedding_dense_backward(grad, tokens, 41, -1, False), (2, 3, 4, 1))
+
+    torch.manual_seed(0)
+    compiled, grad, tokens = Compiled(fn, "emulator"), torch.randn(700, 22), skewed(41, 700)
+    grad[0, 1], grad[5, 2], grad[699, 3] = torch.nan, torch.inf, -torch.inf
+    torch.testing.assert_close(compiled(grad, tokens), fn(grad, tokens), equal_nan=True, atol=1e-4, rtol=1e-4)
+    assert_only_the_sort_is_atens(compiled)
+
+
 @pytest.mark.parametrize("math", ["native", "half"])
 def test_math_modes(math):
     compiled = Compiled(lambda table, tokens: F.embedding(tokens, table) * 2, "emulator", math=math)

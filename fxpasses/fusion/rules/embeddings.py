@@ -36,7 +36,7 @@ sum_ranges.register_fake(_no_sums)
 
 @lowers(torch.ops.fxpasses.sum_ranges.default, rereads=True)
 def _sum_ranges(site: Site, rows: Node, starts: Node, counts: Node, dtype: torch.dtype) -> Value:
-    assert rows not in site.lowering.inlined
+    assert rows not in site.lowering.inlined  # `rereads` stores anything but a view or a widening cast
     extent, (row_stride, stride) = shape_of(rows)[0], strides_of(rows)
     start, count = (Poly.of(Indirect(site.read(x, site.index[:1]), extent + 1)) for x in (starts, counts))
     first = Access(rows, start * row_stride + site.index[1] * stride, site.mask)
