@@ -6,7 +6,7 @@ from fxpasses.cuda.demand import state_bytes
 from fxpasses.cuda.frame import block, c_type, guarded
 from fxpasses.cuda.plan import Team, crosswise_share, exchange_pitch, is_direct, tile_columns
 from fxpasses.cuda.scope import Operand, Scope
-from fxpasses.cuda.sizes import ceil_div, floor_power
+from fxpasses.cuda.sizes import ceil_div, ceil_power, floor_power
 from fxpasses.cuda.tile import Tile
 from fxpasses.fusion.index import Poly
 from fxpasses.fusion.ir import Value
@@ -18,7 +18,7 @@ def state_type(reduction: Value) -> str:
 
 
 def _gather(threads: int, count: int, partial: str) -> str:
-    return f"combine_partials<{min(threads, floor_power(2 * count - 1))}, {count}>([&](int i) {{ return {partial}; }})"
+    return f"combine_partials<{min(threads, ceil_power(count))}, {count}>([&](int i) {{ return {partial}; }})"
 
 
 class Results:
@@ -181,8 +181,8 @@ def finish_crosswise(tile: Tile, accumulators: dict[Value, str]) -> list[str]:
 def _add_up(tile: Tile, partials: dict[Value, str]) -> list[str]:
     """Each block takes a share of the rows. Neighbouring threads read neighbouring rows, and then transpose."""
     plan, rows = tile.plan, tile.demand.rows
-    share, readers = crosswise_share(tile.demand, plan)
-    threads, pitch = min(floor_power(readers), 32), readers | 1  # odd, against bank conflicts
+    share, readers, pitch = crosswise_share(tile.demand, plan)
+    threads = min(floor_power(readers), 32)
     body = [f"const int reader = thread / {share}, source = min(first + thread % {share}, {rows - 1});"]
     body.append(f"const int mine = min(thread / {threads}, {share - 1});")
     reads, gathers = [], {}

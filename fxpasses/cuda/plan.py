@@ -7,7 +7,7 @@ from enum import Enum
 from functools import cached_property
 
 from fxpasses.cuda.demand import Demand
-from fxpasses.cuda.sizes import ceil_div, floor_power
+from fxpasses.cuda.sizes import ceil_div, ceil_power, floor_power
 
 
 class Team(Enum):
@@ -120,10 +120,12 @@ def staged_words(columns: int, words: int, plan: Plan) -> int:
     return ceil_div(columns, plan.vector) * staging_pitch(words, plan)
 
 
-def crosswise_share(demand: Demand, plan: Plan) -> tuple[int, int]:
-    """The rows whose crosswise partials a block adds up at once, a sector's worth or more, and the threads to each."""
-    share = min(max(floor_power(2 * ceil_div(demand.rows, plan.slots) - 1), 8), floor_power(plan.threads))
-    return share, min(plan.threads // share, plan.slots)
+def crosswise_share(demand: Demand, plan: Plan) -> tuple[int, int, int]:
+    """The rows whose crosswise partials a block adds up at once, the threads to each, and a row's pitch on chip."""
+    wanted = max(ceil_power(ceil_div(demand.rows, plan.slots)), 8)  # a sector's worth or more
+    share = min(wanted, floor_power(plan.threads))
+    readers = min(plan.threads // share, plan.slots)
+    return share, readers, readers | 1  # odd, against bank conflicts
 
 
 def shared_bytes(demand: Demand, plan: Plan) -> int:
@@ -138,7 +140,7 @@ def shared_bytes(demand: Demand, plan: Plan) -> int:
         total += demand.state * (partials + (results + 8) * plan.parts * (plan.team is Team.CLUSTER))
         total += demand.column_state * results
     if demand.crosswise:
-        share, readers = crosswise_share(demand, plan)
-        total += demand.crosswise * (plan.width * demand.rows * (plan.width > 1) + share * (readers | 1))
+        share, _, pitch = crosswise_share(demand, plan)
+        total += demand.crosswise * (plan.width * demand.rows * (plan.width > 1) + share * pitch)
     arrays = (demand.state + demand.column_state + 2 * demand.crosswise) // 4 + demand.held
     return total + 16 * arrays  # each is padded to a multiple of 16 bytes

@@ -24,6 +24,10 @@ def floor_power(n: int) -> int:
     return 1 << max(n, 1).bit_length() - 1
 
 
+def ceil_power(n: int) -> int:
+    return floor_power(2 * n - 1)
+
+
 @dataclass(frozen=True)
 class Bucket:
     """A symbol's value is from `least` to `bound`, and a multiple of `factor`."""

@@ -19,8 +19,7 @@ CHUNK_BITS = 6
 CHUNK = 1 << CHUNK_BITS  # rows that are added up beforehand, so that a frequent token takes a thread few steps
 
 
-@torch.library.custom_op("fxpasses::sum_ranges", mutates_args=())
-def sum_ranges(rows: Tensor, starts: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
+def _sums(rows: Tensor, starts: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
     """For each start and count, the sum of that many rows. The caller vouches that they exist."""
     owners = torch.repeat_interleave(counts)
     positions = torch.arange(len(owners), device=rows.device) + (starts + counts - counts.cumsum(0))[owners]
@@ -31,10 +30,14 @@ def _no_sums(rows: Tensor, starts: Tensor, counts: Tensor, dtype: torch.dtype) -
     return rows.new_zeros(starts.shape[0], rows.shape[1], dtype=dtype)
 
 
-sum_ranges.register_fake(_no_sums)
+_library = torch.library.Library("fxpasses", "FRAGMENT")
+_library.define("sum_ranges(Tensor rows, Tensor starts, Tensor counts, ScalarType dtype) -> Tensor")
+_library.impl("sum_ranges", _sums, "CompositeExplicitAutograd")
+_library.impl("sum_ranges", _no_sums, "Meta")
+sum_ranges = torch.ops.fxpasses.sum_ranges.default
 
 
-@lowers(torch.ops.fxpasses.sum_ranges.default, rereads=True)
+@lowers(sum_ranges, rereads=True)
 def _sum_ranges(site: Site, rows: Node, starts: Node, counts: Node, dtype: torch.dtype) -> Value:
     assert rows not in site.lowering.inlined  # `rereads` stores anything but a view or a widening cast
     extent, (row_stride, stride) = shape_of(rows)[0], strides_of(rows)
