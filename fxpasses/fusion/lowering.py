@@ -34,12 +34,12 @@ class Rule:
     lower: Callable[..., Value]  # takes a Site first
     refuse: Callable[..., str | None] | None = None  # takes the node first; says why this call cannot fuse
     dims: Callable[..., Any] | None = None  # a reduction's `dim`
-    rereads: bool = False  # reads each element of its first argument several times
-    tiles: Callable[..., bool] | None = None  # but this call reads each once, and at most MAX_TILE for a result
+    rereads: int = 0  # of so many of its first tensors, it reads each element several times
+    tiles: Callable[..., bool] | None = None  # but this call reads each once, and only a few for a result
+    window: Callable[..., int] | None = None  # the places that it reads for one result, each written out
     ignores: int | None = None  # an argument whose elements it does not read
 
 
-MAX_TILE = 4
 RULES: dict[Any, Rule] = {}
 
 

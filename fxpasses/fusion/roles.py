@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 
 from fxpasses._torch import size_hint
 from fxpasses.fusion.ir import span_of, val
-from fxpasses.fusion.lowering import MAX_TILE, RULES, Kind, Memo, Operation, call_of, is_view
+from fxpasses.fusion.lowering import RULES, Kind, Memo, Operation, call_of, is_view
 from fxpasses.fusion.offsets import with_visible_offsets
 from fxpasses.fusion.operators import OPERATORS
 from fxpasses.fusion.rules.views import divides_index
@@ -204,8 +204,8 @@ class Roles:
                     use.fanout += own.fanout if view or node in casts else 1
                     use.reach = max(use.reach, own.elements, own.reach * inlined)
                     use.broadcast |= (passes_on and own.broadcast) or 4 * use.elements <= own.elements
-                if (rereads := _rereads(operation)) or (node in updates and operation.operands):
-                    source = operation.operands[0]
+                rereads = _rereads(operation)
+                for source in operation.operands[: rereads or node in updates]:
                     while source in transparent and (rereads or source not in casts):
                         source = memo.operation(source).operands[0]
                     self.roots.update([source] if source in self.kinds else [])
@@ -218,7 +218,8 @@ class Roles:
             operation = memo.operation(node)
             parts = [trees.get(x) or _Tree(frozenset([x])) for x in operation.operands]
             leaves, operators, depth, dear, divisions = reduce(_joined, parts or [_Tree(frozenset())])
-            operators *= MAX_TILE if operation.rule.tiles else 1
+            if operation.rule.window:
+                operators = (operators + 2) * operation.rule.window(*operation.arguments)
             dear = dear or _is_dear(node.target)
             tree = _Tree(leaves, operators + 1, depth + 1, dear, divisions + divides_index(node))
             self.leaves[node] = leaves
@@ -239,9 +240,9 @@ def _itemsize(node: Node) -> int:
     return val(node).dtype.itemsize
 
 
-def _rereads(operation: Operation) -> bool:
+def _rereads(operation: Operation) -> int:
     rule = operation.rule
-    return rule.rereads and not (rule.tiles and rule.tiles(*operation.arguments))
+    return 0 if rule.tiles and rule.tiles(*operation.arguments) else rule.rereads
 
 
 def _is_dear(target: Any) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fxpasses.fusion.lowering import RULES
 from fxpasses.passes.operators import is_random
 from fxpasses.passes.origins import origin_of
 from fxpasses.rewrites.nodes import Predicate, aten, is_view, is_widening, numel, readers, value
@@ -74,6 +75,7 @@ class Costs:
         if free or policy in RECOMPUTE or node in self.transparent or node not in self.forward:
             return 0
         reduces = numel(node) < max(map(numel, node.all_input_nodes), default=0)
+        reduces |= node.target in RULES and bool(RULES[node.target].window)  # pooling does too, even at stride 1
         if policy is CheckpointPolicy.MUST_SAVE or node not in self.fused or is_random(node) or reduces:
             return None
         if any(r not in self.forward and r not in self.fused and r.op != "output" for r in self._readers(node)):

@@ -67,3 +67,13 @@ def test_a_residual_stream_is_saved_and_not_summed_again(emulator):
     )
     assert dtypes(saved_activations(emulator)).count(torch.float32) == 4
     assert not [node for node in saved_activations(emulator) if node.name.startswith("mm")]
+
+
+def test_pooling_is_not_repeated_for_its_winners(emulator):
+    def pyramid(x):
+        once = F.max_pool2d(x, 5, 1, 2)
+        return torch.cat([x, once, F.max_pool2d(once, 5, 1, 2)], 1)
+
+    assert_like_eager(emulator.compile, pyramid, emulator.randn(ROWS, 2, 6, 8, dtype=HALF, grad=True))
+    assert dtypes(saved_activations(emulator)) == [torch.int8] * 2
+    emulator.assert_fused("forward", "backward")

@@ -37,7 +37,7 @@ _library.impl("sum_ranges", _no_sums, "Meta")
 sum_ranges = torch.ops.fxpasses.sum_ranges.default
 
 
-@lowers(sum_ranges, rereads=True)
+@lowers(sum_ranges, rereads=1)
 def _sum_ranges(site: Site, rows: Node, starts: Node, counts: Node, dtype: torch.dtype) -> Value:
     assert rows not in site.lowering.inlined  # `rereads` stores anything but a view or a widening cast
     extent, (row_stride, stride) = shape_of(rows)[0], strides_of(rows)

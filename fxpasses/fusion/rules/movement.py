@@ -117,7 +117,7 @@ def _roll(site: Site, x: Node, shifts: Any, dims: Any) -> Value:
     return site.read(x, index if dims else unflatten(index[0], shape_of(x)))
 
 
-@lowers(aten.repeat.default, rereads=True)
+@lowers(aten.repeat.default, rereads=1)
 def _repeat(site: Site, x: Node, repeats: Any) -> Value:
     shape = shape_of(x)
     return site.read(x, [i % n for i, n in zip(site.index[len(site.index) - len(shape) :], shape, strict=True)])

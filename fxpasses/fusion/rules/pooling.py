@@ -13,11 +13,11 @@ from torch.fx import Node
 
 from fxpasses.fusion.index import Index, Poly
 from fxpasses.fusion.ir import Mask, Value, shape_of, val
-from fxpasses.fusion.lowering import MAX_TILE, Site, lowers
+from fxpasses.fusion.lowering import Site, lowers
 from fxpasses.fusion.rules.movement import bounds, read_inside
 
 aten = torch.ops.aten
-MAX_WINDOW = 25
+MAX_WINDOW, MAX_TILE = 25, 4
 
 # Max pooling that names the winner by its place in the window, in one byte, where ATen's index takes eight.
 # `prepare_joint` puts them in; they only ever run as generated kernels.
@@ -42,6 +42,11 @@ class Window:
     def of(kernel: Any, stride: Any, padding: Any) -> Window:
         return Window(_pair(kernel), _pair(stride or kernel), _pair(padding))
 
+    @property
+    def overlaps(self) -> list[int]:
+        """The most windows that hold one element, down and across."""
+        return [-(-k // s) for k, s in zip(self.kernel, self.stride, strict=True)]
+
     def corner(self, output: Index) -> Index:
         return tuple(i * s - p for i, s, p in zip(output[-2:], self.stride, self.padding, strict=True))
 
@@ -52,7 +57,7 @@ class Window:
 
     def outputs(self, element: Index, shape: Index) -> Iterator[tuple[Index, Poly, Mask]]:
         """The windows that may hold `element`: which, its place in it, and whether it really does."""
-        for back in itertools.product(*(range(-(-k // s)) for k, s in zip(self.kernel, self.stride, strict=True))):
+        for back in itertools.product(*map(range, self.overlaps)):
             output, place, mask = list(element), Poly(), []
             for d in (-2, -1):
                 padded, k, s = element[d] + self.padding[d], self.kernel[d], self.stride[d]
@@ -70,7 +75,15 @@ def _unusual(kernel: Any, dilation: Any = 1) -> str | None:
 
 
 def _tiles(x: Node, kernel: Any, stride: Any, *_: Any) -> bool:
-    return _pair(kernel) == _pair(stride or kernel) and math.prod(_pair(kernel)) <= MAX_TILE
+    return _pair(kernel) == _pair(stride or kernel) and _inputs(x, kernel) <= MAX_TILE
+
+
+def _inputs(x: Node, kernel: Any, *_: Any) -> int:
+    return math.prod(_pair(kernel))
+
+
+def _outputs(grad: Node, kernel: Any, stride: Any, *_: Any) -> int:
+    return math.prod(Window.of(kernel, stride, 0).overlaps)
 
 
 def _not_float(x: Node) -> str | None:
@@ -84,8 +97,9 @@ def _wide(x: Node) -> torch.dtype:
 @lowers(
     aten.max_pool2d_with_indices.default,
     MAX_POOL,
-    rereads=True,
+    rereads=1,
     tiles=_tiles,
+    window=_inputs,
     refuse=lambda node, x, kernel, stride, padding, dilation, *_: _unusual(kernel, dilation) or _not_float(x),
 )
 def _max_pool(site: Site, x: Node, kernel: Any, stride: Any, padding: Any, *_: Any) -> Value:
@@ -130,10 +144,11 @@ def _max_pool_backward(site: Site, grad: Node, kernel: Any, stride: Any, padding
     return total
 
 
-lowers(MAX_POOL_BACKWARD, rereads=True)(_max_pool_backward)
+lowers(MAX_POOL_BACKWARD, rereads=2, window=_outputs)(_max_pool_backward)
 lowers(
     aten.max_pool2d_with_indices_backward.default,
-    rereads=True,
+    rereads=2,
+    window=lambda grad, x, *rest: _outputs(grad, *rest),
     ignores=1,
     refuse=lambda node, grad, x, kernel, stride, padding, dilation, *_: _unusual(kernel, dilation),
 )(lambda site, grad, x, *rest: _max_pool_backward(site, grad, *rest))
@@ -156,8 +171,9 @@ def _divisor(
 
 @lowers(
     aten.avg_pool2d.default,
-    rereads=True,
+    rereads=1,
     tiles=_tiles,
+    window=_inputs,
     refuse=lambda node, x, kernel, *_: _unusual(kernel) or _not_float(x),
 )
 def _average_pool(site: Site, x: Node, kernel: Any, stride: Any, padding: Any, *counting: Any) -> Value:
@@ -169,7 +185,11 @@ def _average_pool(site: Site, x: Node, kernel: Any, stride: Any, padding: Any, *
 
 
 @lowers(
-    aten.avg_pool2d_backward.default, rereads=True, ignores=1, refuse=lambda node, grad, x, kernel, *_: _unusual(kernel)
+    aten.avg_pool2d_backward.default,
+    rereads=1,
+    window=lambda grad, x, *rest: _outputs(grad, *rest),
+    ignores=1,
+    refuse=lambda node, grad, x, kernel, *_: _unusual(kernel),
 )
 def _average_pool_backward(
     site: Site, grad: Node, x: Node, kernel: Any, stride: Any, padding: Any, *counting: Any
