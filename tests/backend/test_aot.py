@@ -1,5 +1,7 @@
 """aot_function and aot_module, with our options or with the compiler alone."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -27,6 +29,12 @@ def test_function(place, bare, grad):
     if place.name != "aten":
         place.assert_fused()
         assert not [call for g in place.graphs for call in g.program.schedule.calls if "norm" in str(call.node.target)]
+
+
+def test_pooling_whose_sizes_backward_cannot_read(fusing):
+    compile = functools.partial(aot_function, dynamic=True, **settings(fusing, bare=False))
+    assert_like_eager(compile, lambda x: F.max_pool2d(x, (3, 2), ceil_mode=True), fusing.randn(2, 6, 5, grad=True))
+    fusing.assert_fused("forward")
 
 
 @pytest.mark.parametrize("bare", [False, True])

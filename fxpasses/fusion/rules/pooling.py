@@ -1,65 +1,69 @@
-"""Max and average pooling in two dimensions, forward and backward, as unrolled windows."""
+"""Max and average pooling in two and three dimensions, forward and backward, as unrolled windows."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from fxpasses.fusion.index import Index, Poly
+from fxpasses.fusion.index import Index, Poly, flatten
 from fxpasses.fusion.ir import Mask, Value, shape_of, val
 from fxpasses.fusion.lowering import Site, lowers
 from fxpasses.fusion.rules.movement import bounds, read_inside
+from fxpasses.passes.values import listed
 
 aten = torch.ops.aten
-MAX_WINDOW, MAX_TILE = 25, 4
+MAX_WINDOW, MAX_TILE = 27, 8
 
 # Max pooling that names the winner by its place in the window, in one byte, where ATen's index takes eight.
 # `prepare_joint` puts them in; they only ever run as generated kernels.
 _library = torch.library.Library("fxpasses", "DEF")
 _WINDOW = "int[] kernel_size, int[] stride, int[] padding, int[] dilation, bool ceil_mode"
-_library.define(f"max_pool(Tensor self, {_WINDOW}) -> (Tensor, Tensor)")
-_library.define(f"max_pool_backward(Tensor grad, {_WINDOW}, Tensor places) -> Tensor")
-MAX_POOL, MAX_POOL_BACKWARD = torch.ops.fxpasses.max_pool.default, torch.ops.fxpasses.max_pool_backward.default
-
-
-def _pair(x: Any) -> tuple[int, int]:
-    return (x, x) if isinstance(x, int) else (x[0], x[-1])
+WITH_PLACES: dict[Any, Any] = {}  # for each of ATen's operators
 
 
 @dataclass(frozen=True)
 class Window:
-    kernel: tuple[int, int]
-    stride: tuple[int, int]
-    padding: tuple[int, int]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
 
     @staticmethod
-    def of(kernel: Any, stride: Any, padding: Any) -> Window:
-        return Window(_pair(kernel), _pair(stride or kernel), _pair(padding))
+    def of(rank: int, kernel: Any, stride: Any, padding: Any) -> Window:
+        each = map(listed, (kernel, stride or kernel, padding))
+        return Window(*(tuple(x * (rank // len(x))) for x in each))
+
+    @property
+    def dims(self) -> range:
+        return range(-len(self.kernel), 0)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.kernel)
 
     @property
     def overlaps(self) -> list[int]:
-        """The most windows that hold one element, down and across."""
+        """The most windows that hold one element, along each dimension."""
         return [-(-k // s) for k, s in zip(self.kernel, self.stride, strict=True)]
 
     def corner(self, output: Index) -> Index:
-        return tuple(i * s - p for i, s, p in zip(output[-2:], self.stride, self.padding, strict=True))
+        return tuple(output[d] * self.stride[d] - self.padding[d] for d in self.dims)
 
     def inputs(self, output: Index) -> Iterator[Index]:
-        top, left = self.corner(output)
-        for row, column in itertools.product(*map(range, self.kernel)):
-            yield (*output[:-2], top + row, left + column)
+        corner = self.corner(output)
+        for offset in itertools.product(*map(range, self.kernel)):
+            yield (*output[: self.dims[0]], *(corner[d] + offset[d] for d in self.dims))
 
     def outputs(self, element: Index, shape: Index) -> Iterator[tuple[Index, Poly, Mask]]:
         """The windows that may hold `element`: which, its place in it, and whether it really does."""
         for back in itertools.product(*map(range, self.overlaps)):
             output, place, mask = list(element), Poly(), []
-            for d in (-2, -1):
+            for d in self.dims:
                 padded, k, s = element[d] + self.padding[d], self.kernel[d], self.stride[d]
                 output[d] = padded // s - back[d]
                 offset = padded - output[d] * s
@@ -67,45 +71,18 @@ class Window:
                 mask += [*bounds(output[d], shape[d]), *([-offset + (k - 1)] if (back[d] + 1) * s > k else [])]
             yield tuple(output), place, tuple(mask)
 
-
-def _unusual(kernel: Any, dilation: Any = 1) -> str | None:
-    if any(isinstance(k, Node) for k in _pair(kernel)) or _pair(kernel)[0] * _pair(kernel)[1] > MAX_WINDOW:
-        return f"its window has more than {MAX_WINDOW} elements"
-    return "its window is dilated" if _pair(dilation) != (1, 1) else None
-
-
-def _tiles(x: Node, kernel: Any, stride: Any, *_: Any) -> bool:
-    return _pair(kernel) == _pair(stride or kernel) and _inputs(x, kernel) <= MAX_TILE
-
-
-def _inputs(x: Node, kernel: Any, *_: Any) -> int:
-    return math.prod(_pair(kernel))
-
-
-def _outputs(grad: Node, kernel: Any, stride: Any, *_: Any) -> int:
-    return math.prod(Window.of(kernel, stride, 0).overlaps)
-
-
-def _not_float(x: Node) -> str | None:
-    return None if val(x).dtype.is_floating_point else "it pools integers"
+    def position(self, element: Index, shape: Index) -> Poly:
+        """An element's index as ATen counts it."""
+        return flatten(element[self.dims[0] :], shape[self.dims[0] :])
 
 
 def _wide(x: Node) -> torch.dtype:
     return torch.promote_types(val(x).dtype, torch.float32)
 
 
-@lowers(
-    aten.max_pool2d_with_indices.default,
-    MAX_POOL,
-    rereads=1,
-    tiles=_tiles,
-    window=_inputs,
-    refuse=lambda node, x, kernel, stride, padding, dilation, *_: _unusual(kernel, dilation) or _not_float(x),
-)
-def _max_pool(site: Site, x: Node, kernel: Any, stride: Any, padding: Any, *_: Any) -> Value:
-    b, window = site.build, Window.of(kernel, stride, padding)
-    elements = list(window.inputs(site.index))
-    values = [read_inside(site, x, element, (-2, -1), b.const(-torch.inf, _wide(x))) for element in elements]
+def _max_pool(site: Site, x: Node, window: Window, *_: Any) -> Value:
+    b, elements = site.build, list(window.inputs(site.index))
+    values = [read_inside(site, x, element, window.dims, b.const(-torch.inf, _wide(x))) for element in elements]
     best = values[0]
     for value in values[1:]:
         best = b.apply("maximum", best, value)
@@ -114,7 +91,7 @@ def _max_pool(site: Site, x: Node, kernel: Any, stride: Any, padding: Any, *_: A
     # The first maximum wins, but the last NaN. Padding never does, even among elements that are all -inf.
     winner = last_nan = b.const(0, torch.int32)
     for place in reversed(range(len(elements))):
-        inside = tuple(c for d in (-2, -1) for c in bounds(elements[place][d], shape_of(x)[d]))
+        inside = tuple(c for d in window.dims for c in bounds(elements[place][d], shape_of(x)[d]))
         wins = b.select(inside, b.apply("eq", values[place], best), b.const(False, torch.bool))
         winner = b.apply("where", wins, b.const(place, torch.int32), winner)
     for place, value in enumerate(values):
@@ -122,17 +99,20 @@ def _max_pool(site: Site, x: Node, kernel: Any, stride: Any, padding: Any, *_: A
     winner = b.apply("where", b.apply("isnan", best), last_nan, winner)
     if site.dtype != torch.int64:
         return winner
-    (top, left), width = window.corner(site.index), shape_of(x)[-1]
-    row, column = (b.cast(b.apply(op, winner, window.kernel[1]), torch.int64) for op in ("trunc_divide", "fmod"))
-    return b.apply("add", b.apply("add", b.apply("mul", row, b.index(width)), column), b.index(top * width + left))
+    position, stride = b.index(window.position(elements[0], shape_of(x))), Poly.of(1)
+    for d in reversed(window.dims):
+        offset, winner = (b.apply(op, winner, window.kernel[d]) for op in ("fmod", "trunc_divide"))
+        position = b.apply("add", position, b.apply("mul", b.cast(offset, torch.int64), b.index(stride)))
+        stride *= shape_of(x)[d]
+    return position
 
 
-def _max_pool_backward(site: Site, grad: Node, kernel: Any, stride: Any, padding: Any, *rest: Any) -> Value:
+def _max_pool_backward(site: Site, grad: Node, window: Window, *rest: Any) -> Value:
     b, winners = site.build, rest[-1]
     total = zero = b.const(0, _wide(grad))
-    for output, place, mask in Window.of(kernel, stride, padding).outputs(site.index, shape_of(grad)):
+    for output, place, mask in window.outputs(site.index, shape_of(grad)):
         if val(winners).dtype == torch.int64:
-            me = b.index(site.index[-2] * shape_of(site.node)[-1] + site.index[-1])
+            me = b.index(window.position(site.index, shape_of(site.node)))
         else:
             me = b.index(place, torch.int32)
 
@@ -144,63 +124,80 @@ def _max_pool_backward(site: Site, grad: Node, kernel: Any, stride: Any, padding
     return total
 
 
-lowers(MAX_POOL_BACKWARD, rereads=2, window=_outputs)(_max_pool_backward)
-lowers(
-    aten.max_pool2d_with_indices_backward.default,
-    rereads=2,
-    window=lambda grad, x, *rest: _outputs(grad, *rest),
-    ignores=1,
-    refuse=lambda node, grad, x, kernel, stride, padding, dilation, *_: _unusual(kernel, dilation),
-)(lambda site, grad, x, *rest: _max_pool_backward(site, grad, *rest))
-
-
 def _divisor(
     site: Site, window: Window, output: Index, x: Node, ceil_mode: bool, with_padding: bool, fixed: Any
 ) -> Any:
     b = site.build
     if fixed is not None or not (ceil_mode or (any(window.padding) and not with_padding)):
-        return b.const(fixed or window.kernel[0] * window.kernel[1], _wide(x))
+        return b.const(fixed or window.size, _wide(x))
     count = b.const(1, torch.int32)
-    for start, k, p, n in zip(window.corner(output), window.kernel, window.padding, shape_of(x)[-2:], strict=True):
-        margin = p if with_padding else 0
+    for d, start in zip(window.dims, window.corner(output), strict=True):
+        margin = window.padding[d] if with_padding else 0
         first = b.apply("maximum", b.index(start, torch.int32), -margin)
-        end = b.apply("minimum", b.index(start + k, torch.int32), b.index(n + margin, torch.int32))
+        ends = start + window.kernel[d], shape_of(x)[d] + margin
+        end = b.apply("minimum", *(b.index(n, torch.int32) for n in ends))
         count = b.apply("mul", count, b.apply("sub", end, first))
     return b.cast(count, _wide(x))
 
 
-@lowers(
-    aten.avg_pool2d.default,
-    rereads=1,
-    tiles=_tiles,
-    window=_inputs,
-    refuse=lambda node, x, kernel, *_: _unusual(kernel) or _not_float(x),
-)
-def _average_pool(site: Site, x: Node, kernel: Any, stride: Any, padding: Any, *counting: Any) -> Value:
-    b, window = site.build, Window.of(kernel, stride, padding)
+def _average_pool(site: Site, x: Node, window: Window, *counting: Any) -> Value:
+    b = site.build
     total = zero = b.const(0, _wide(x))
     for element in window.inputs(site.index):
-        total = b.apply("add", total, read_inside(site, x, element, (-2, -1), zero))
+        total = b.apply("add", total, read_inside(site, x, element, window.dims, zero))
     return b.apply("div", total, _divisor(site, window, site.index, x, *counting))
 
 
-@lowers(
-    aten.avg_pool2d_backward.default,
-    rereads=1,
-    window=lambda grad, x, *rest: _outputs(grad, *rest),
-    ignores=1,
-    refuse=lambda node, grad, x, kernel, *_: _unusual(kernel),
-)
-def _average_pool_backward(
-    site: Site, grad: Node, x: Node, kernel: Any, stride: Any, padding: Any, *counting: Any
-) -> Value:
-    b, window = site.build, Window.of(kernel, stride, padding)
-    total = zero = b.const(0, _wide(x))
+def _average_pool_backward(site: Site, grad: Node, window: Window, *counting: Any) -> Value:
+    b = site.build
+    total = zero = b.const(0, _wide(grad))
     for output, _, mask in window.outputs(site.index, shape_of(grad)):
 
         def share(inner: Site, output: Index = output) -> Value:
-            divisor = _divisor(site, window, output, x, *counting)
+            divisor = _divisor(site, window, output, site.node, *counting)
             return b.apply("div", b.cast(inner.read(grad, output), zero.dtype), divisor)
 
         total = b.apply("add", total, site.within(mask, share, zero))
     return total
+
+
+def _register(op: Any, rank: int, lower: Callable[..., Value]) -> None:
+    """`lower` takes the first tensor, the window, and the arguments after the window's."""
+    names = [argument.name for argument in op._schema.arguments]
+    at, backward = names.index("kernel_size"), "backward" in op.name()
+
+    def window(*args: Any) -> Window:
+        return Window.of(rank, *args[at : at + 3])
+
+    def refuse(node: Node, *args: Any) -> str | None:
+        if not all(isinstance(n, int) for n in window(*args).kernel) or window(*args).size > MAX_WINDOW:
+            return f"its window has more than {MAX_WINDOW} elements"
+        if "dilation" in names and set(listed(args[at + 3])) != {1}:
+            return "its window is dilated"
+        return None if val(args[0]).dtype.is_floating_point else "it pools integers"
+
+    def tiles(*args: Any) -> bool:
+        return window(*args).kernel == window(*args).stride and window(*args).size <= MAX_TILE
+
+    lowers(
+        op,
+        refuse=refuse,
+        rereads=2,  # a gradient and its winners
+        tiles=None if backward else tiles,
+        window=lambda *args: math.prod(window(*args).overlaps) if backward else window(*args).size,
+        ignores=1 if at == 2 else None,  # ATen's gradients take the input only for its shape
+    )(lambda site, *args: lower(site, args[0], window(*args), *args[at + 3 :]))
+
+
+for _rank in (2, 3):
+    _library.define(f"max_pool{_rank}d(Tensor self, {_WINDOW}) -> (Tensor, Tensor)")
+    _library.define(f"max_pool{_rank}d_backward(Tensor grad, {_WINDOW}, Tensor places) -> Tensor")
+    for _end, _max, _average in (
+        ("", _max_pool, _average_pool),
+        ("_backward", _max_pool_backward, _average_pool_backward),
+    ):
+        _with_indices = getattr(aten, f"max_pool{_rank}d_with_indices{_end}").default
+        WITH_PLACES[_with_indices] = getattr(torch.ops.fxpasses, f"max_pool{_rank}d{_end}").default
+        _register(_with_indices, _rank, _max)
+        _register(WITH_PLACES[_with_indices], _rank, _max)
+        _register(getattr(aten, f"avg_pool{_rank}d{_end}").default, _rank, _average)
