@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fxpasses._torch import RESAMPLING, get_decompositions, suggest_memory_format
+from fxpasses.fusion.blending import blend_backward
 from fxpasses.fusion.rules.embeddings import embedding_backward
 
 aten = torch.ops.aten
@@ -145,6 +146,10 @@ def _resample(op: Any, by_indexing: Callable[..., Tensor], x: Tensor, size: list
 _RESAMPLING = [getattr(aten, name).default for name in RESAMPLING]
 DECOMPOSITIONS |= {op: partial(_resample, op, rule) for op, rule in get_decompositions(_RESAMPLING).items()}
 MISTRACED = frozenset([aten.zero.default, *_RESAMPLING])  # their decompositions correct their strides
+
+
+for _mode, _taps in {"linear1d": 2, "bilinear2d": 2, "trilinear3d": 2, "bicubic2d": 4}.items():
+    DECOMPOSITIONS[getattr(aten, f"upsample_{_mode}_backward").default] = partial(blend_backward, _taps)
 
 
 @_decomposes(aten.upsample_nearest2d_backward.default)

@@ -202,7 +202,8 @@ def test_interpolation_stays_whole_for_any_sizes(place, mode):
     compiled = place.compile(fn, dynamic=True)
     for n in (5, 7):
         assert_like_eager(lambda _: compiled, fn, place.randn(n, 3, n + 1, 4, grad=True), place.randn(2 * n + 1, 13))
-    assert len(calls(place.graph("backward").gm, getattr(aten, f"upsample_{mode}2d_backward").default)) == 2
+    whole = calls(place.graph("backward").gm, getattr(aten, f"upsample_{mode}2d_backward").default)
+    assert len(whole) == (0 if mode == "bilinear" and place.name != "aten" else 2)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])

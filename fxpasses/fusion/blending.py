@@ -1,0 +1,67 @@
+"""The gradient of linear and cubic resampling. One dimension at a time, each input gathers from the outputs that it
+fed, where ATen's kernels add atomically."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fxpasses._torch import suggest_memory_format
+
+CUBIC = -0.75  # eager's parameter of the cubic convolution
+
+
+def blend_backward(
+    taps: int, grad: Tensor, size: list[int], original: list[int], corners: bool, *factors: float | None
+) -> Any:
+    """An output blends `taps` inputs along each dimension."""
+    sides = list(zip(original[2:], size, [*factors, *[None] * len(size)], strict=False))
+    if not (grad.is_floating_point() and grad.numel() and all(_is_plain(*side) for side in sides)):
+        return NotImplemented
+    layout = suggest_memory_format(grad)
+    channels = 1 if layout is torch.contiguous_format else -1  # every step then runs in memory order
+    total = grad.movedim(1, channels).to(torch.promote_types(grad.dtype, torch.float32))
+    for dim, (inputs, outputs, factor) in enumerate(sides, 2 if channels == 1 else 1):
+        if not statically_known_true(inputs == outputs):
+            total = _gathered(total, dim, inputs, taps, corners, factor)
+    return total.movedim(channels, 1).to(grad.dtype).clone(memory_format=layout)
+
+
+def _is_plain(inputs: int, outputs: int, factor: float | None) -> bool:
+    """Whether the sizes agree with the factor. Eager ignores some that leave the size as it is."""
+    return factor is None or (outputs == torch.sym_int(inputs * factor) and (factor == 1 or inputs != outputs))
+
+
+def _gathered(grad: Tensor, dim: int, inputs: int, taps: int, corners: bool, factor: float | None) -> Tensor:
+    """Output `o` lies at `step * (o + centre) - centre` among the inputs, and blends those within `taps / 2` of it."""
+    outputs, centre = grad.shape[dim], 0.5 * (not corners)
+    if factor and not corners:
+        step, stretch, count = 1 / factor, factor, math.ceil(taps * factor)
+    elif (span := inputs - corners) and (new_span := outputs - corners):
+        step, stretch, count = span / new_span, new_span / span, (taps * new_span + span - 1) // span
+    else:
+        step, stretch, count = 0, 0, outputs
+    me, steps = (torch.arange(n, device=grad.device, dtype=torch.int32) for n in (inputs, count))
+    first = (me[:, None].to(grad.dtype) + (centre - taps / 2)) * stretch - centre
+    fed = first.ceil().int().clamp(min=0) + steps
+    weight = _weight(me[:, None], (fed.to(grad.dtype) + centre) * step - centre, inputs, taps) * (fed < outputs)
+    weight = weight.view(inputs, count, *[1] * (grad.ndim - dim - 1))
+    shares = torch.ops.aten._unsafe_index(grad, [None] * dim + [fed.clamp(max=outputs - 1)])
+    return torch.where(weight != 0, shares * weight, 0).sum(dim + 1)
+
+
+def _weight(me: Tensor, place: Tensor, inputs: int, taps: int) -> Tensor:
+    """Of input `me` in the blend at `place`. A tap beyond the edge falls on the edge."""
+    if taps == 2:
+        return (1 - (place.clamp(0, inputs - 1) - me).abs()).clamp(min=0)
+    total = torch.zeros_like(place)
+    for offset in (-1, 0, 1, 2):
+        tap = place.floor() + offset
+        d = (place - tap).abs()
+        weight = ((CUBIC + 2) * d - (CUBIC + 3)) * d * d + 1 if offset in (0, 1) else CUBIC * (d - 1) * (d - 2) ** 2
+        total = total + torch.where(tap.clamp(0, inputs - 1) == me, weight, 0)
+    return total
