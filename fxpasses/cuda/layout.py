@@ -98,7 +98,7 @@ def is_crossed(access: Access, run: Axes) -> bool:
 
 def _transposed(region: Region) -> Layout | None:
     def crosses(load: Access) -> bool:
-        plain = all(isinstance(variable, Axis) for variable in load.address.variables) and not load.mask
+        plain = all(isinstance(variable, Axis) for poly in (load.address, *load.mask) for variable in poly.variables)
         return plain and len(load.address.axes) == len(region.axes) and is_crossed(load, region.axes)
 
     crossing = [value for value in region.values if value.op == "load" and crosses(value.attr)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from fxpasses.cuda.frame import c_type, unrolled
 from fxpasses.cuda.plan import column_words, staged_columns, staged_words, staging_pitch
-from fxpasses.cuda.scope import lane_axis
+from fxpasses.cuda.scope import Scope, lane_axis
 from fxpasses.cuda.sizes import ceil_div
 from fxpasses.cuda.tile import Tile
 from fxpasses.fusion.index import ZERO, Axis, Poly
@@ -46,8 +46,16 @@ def _copy(tile: Tile, value: Value, lines: list[str]) -> str:
     shared = tile.frame.shared(f"Packed<{c_type(value.dtype)}, {lanes}>", 16 * staged_words(columns, words, plan))
     word = f"({{0}} * {words} + {{0}} / {plan.vector}u * {staging_pitch(words, plan) - words * plan.vector})"
     slot = f"{shared}[{word.format('x')} + y]"
-    copy = scope.fetch(value.attr).copy
-    scope.lines.append(copy.replace("{}", slot) if copy else f"{slot} = pack({scope.vector(value)});")
+    copy = None if value.attr.mask else scope.fetch(value.attr).copy
+    scope.lines.append(copy.replace("{}", slot) if copy else f"{slot} = pack({_zero_if_masked(scope, value)});")
     lines += unrolled(ceil_div(columns * words, plan.threads), scope.lines)
     row = f"{text(skew(tile.column))} + k * {plan.height} + ty"
     return f"(({c_type(value.dtype)}*)({shared} + {word.format(f'({tile.offset})')}))[{row}]"
+
+
+def _zero_if_masked(scope: Scope, load: Value) -> str:
+    """Its readers' lanes run the other way, and count on a zero where all of theirs are masked."""
+    inside, varies = scope.condition(load.attr.mask)
+    if not varies:
+        return scope.vector(load)
+    return scope.define(load.dtype, f"{inside} ? {scope.value(load)} : cast<{c_type(load.dtype)}>(0)", True).name

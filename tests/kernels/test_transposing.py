@@ -45,6 +45,24 @@ def test_staged_operands_each_start_anywhere_in_a_word(rows, columns, offset, dt
     assert "copy_vector" in compiled.sources[0].code
 
 
+JOINED = {
+    "a token in front": lambda x, y: torch.cat([y[:, :1], x.mT], 1),
+    "side by side": lambda x, y: torch.cat([x.mT, y[..., :5], x.mT * 2], 2),
+    "padded with zeros": lambda x, y: F.pad(x.mT + y, (3, 2, 9, 1)).contiguous(),
+    "a triangle": lambda x, y: y + x.mT.tril(2),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize(("rows", "columns"), [(48, 104), (45, 131)])
+@pytest.mark.parametrize("name", JOINED)
+def test_a_masked_operand_is_staged_too(name, rows, columns, dynamic, target):
+    compiled, count = Compiled(JOINED[name], target, dynamic), SMALL_ELEMENTS // (rows * columns) + 1
+    x, y = randn(count, columns, rows), randn(count, rows, columns)
+    assert torch.equal(compiled(x, y).cpu(), JOINED[name](x, y))
+    assert "await_copies" in compiled.sources[0].code
+
+
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_a_reduction_reads_a_transposed_copy(target, dynamic):
     compiled = Compiled(lambda x, y, z: (x * y.mT + z).softmax(-1), target, dynamic)
