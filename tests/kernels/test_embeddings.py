@@ -32,7 +32,7 @@ def assert_only_the_sort_is_atens(compiled):
         ((300, 64), torch.bfloat16, {}),
         ((300, 37), torch.float16, {"padding_idx": 0}),
         ((90, 3), torch.float32, {"scale_grad_by_freq": True, "padding_idx": -1}),
-        ((1, 8), torch.float64, {}),
+        ((9, 8), torch.float64, {}),
         ((65_535, 1), torch.float32, {}),
         ((65_536, 2), torch.float32, {}),
     ],
@@ -47,6 +47,15 @@ def test_gradient(shape, dtype, settings, target):
     first, second = compiled.check(inputs), compiled.check(inputs)
     assert torch.equal(first["gradient 0"], second["gradient 0"])
     assert_only_the_sort_is_atens(compiled)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("rows", "settings"), [(1, {}), (2, {"padding_idx": 0}), (8, {"scale_grad_by_freq": True})])
+def test_a_table_of_a_few_rows_needs_no_sort(rows, settings, target):
+    torch.manual_seed(0)
+    compiled = Compiled(lambda table, tokens: F.embedding(tokens, table, **settings).tanh(), target)
+    compiled.check([randn(rows, 24, dtype=torch.float32, grad=True), skewed(rows, 7, 101)])
+    compiled.assert_all_fused()
 
 
 LOOKUPS = {
