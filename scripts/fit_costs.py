@@ -1,19 +1,17 @@
-"""Fit the planner's estimator to times from tune.py, and write fxpasses/cuda/fitted_*.json.
+"""Fit the planner's estimator to times from tune.py, and write fxpasses/cuda/fitted_costs.json.
 
     python scripts/fit_costs.py times.xz [more.xz ...] [--folds 3] [--refine]
 
 It reports the regret: the time of the plan that the estimator picks, over that of the best one measured. With --folds
 it also does so for regions held out from the fit. --refine starts from the present fit and stays near it, so that a few
-new times are enough. Static and run-time sizes are fitted apart, each only if there are times for it.
+new times are enough.
 """
 
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import statistics
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -122,8 +120,8 @@ def report(label: str, regrets: dict[str, float]) -> None:
         print(f"  {regrets[name]:.2f} {name}")
 
 
-def write_fit(path: Path, data: Measurements, refine: bool, folds: int) -> None:
-    start = json.loads(path.read_text(encoding="utf-8")) if refine else None
+def write_fit(data: Measurements, refine: bool, folds: int) -> None:
+    start = json.loads(estimator.FIT.read_text(encoding="utf-8")) if refine else None
     held_out = {}
     for fold in range(folds):
         regrets = data.regrets(data.fit(data.region % folds != fold, start)[1])
@@ -131,9 +129,9 @@ def write_fit(path: Path, data: Measurements, refine: bool, folds: int) -> None:
     if held_out:
         report("held out", held_out)
     fitted, predicted = data.fit(torch.ones_like(data.region), start)
-    report(f"{path.name}, {len(data.region)} plans of {len(data.names)} regions", data.regrets(predicted))
+    report(f"{len(data.region)} plans of {len(data.names)} regions", data.regrets(predicted))
     weights, network = json.dumps(fitted["weights"], indent=1), json.dumps(fitted["network"], separators=(",", ":"))
-    path.write_text(f'{{"weights": {weights},\n"network": {network}}}\n', encoding="utf-8")
+    estimator.FIT.write_text(f'{{"weights": {weights},\n"network": {network}}}\n', encoding="utf-8")
 
 
 def main() -> None:
@@ -142,11 +140,7 @@ def main() -> None:
     parser.add_argument("--folds", type=int, default=0)
     parser.add_argument("--refine", action="store_true")
     args = parser.parse_args()
-    by_file = defaultdict(list)
-    for trial in itertools.chain.from_iterable(map(tune.read, args.times)):
-        by_file[estimator.fit_file(trial.demand)].append(trial)
-    for path, trials in by_file.items():
-        write_fit(path, Measurements(trials), args.refine, args.folds)
+    write_fit(Measurements([trial for path in args.times for trial in tune.read(path)]), args.refine, args.folds)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
     python scripts/tune.py time plans.xz times.xz
 
 A time is that of one launch in a CUDA graph whose launches rotate through enough memory to overflow L2.
-With --dynamic, one size of each workload is a symbol, and a time is the geometric mean over two of its values.
+With --dynamic, one size of each workload is a symbol, and each plan is timed at three of its values.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ import lzma
 import pickle
 import random
 import re
-import statistics
 import struct
 import time
 from collections import Counter
@@ -23,7 +22,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import blocks
 import layers
@@ -36,13 +35,12 @@ from fxpasses._torch import size_hint
 from fxpasses.cuda import nvrtc
 from fxpasses.cuda.demand import Demand, demand_of
 from fxpasses.cuda.emitter import emit
-from fxpasses.cuda.estimator import estimates
 from fxpasses.cuda.gpu import gpu
-from fxpasses.cuda.layout import layouts
+from fxpasses.cuda.layout import Layout, layouts
 from fxpasses.cuda.limits import H100, Limits
-from fxpasses.cuda.plan import Plan
-from fxpasses.cuda.planner import candidates
-from fxpasses.cuda.sizes import Bucket, Facts, ceil_div, evaluate, region_symbols
+from fxpasses.cuda.plan import Plan, as_run
+from fxpasses.cuda.planner import candidates, ranked
+from fxpasses.cuda.sizes import SAMPLED, Bucket, Facts, ceil_div, evaluate, region_symbols
 from fxpasses.cuda.source import Source, assemble, full_text
 from fxpasses.fusion import Kernel, Schedule
 from fxpasses.fusion.index import Poly
@@ -62,10 +60,18 @@ class Trial:
     demand: Demand
     plan: Plan
     source: Source
-    launches: list[Launch]
+    launch: Launch
     cubin: bytes = b""
     measured: dict[str, float] = field(default_factory=dict)
     limits: Limits = H100  # of the card that it was timed on
+
+
+class Option(NamedTuple):
+    us: float
+    layout: Layout
+    demand: Demand
+    calls: list[Demand]
+    plan: Plan
 
 
 class Collector:
@@ -118,7 +124,7 @@ def regions_of(workload: workloads.Workload, dynamic: bool = False) -> list[Regi
 
 
 def sizes_to_time(region: Region) -> tuple[Facts, list[Sizes]]:
-    """The facts of the example's bucket, and two sizes spread over it."""
+    """The facts of the example's bucket, and sizes spread over it."""
     symbols = region_symbols(region)
     if not symbols:
         return Facts(), [{}]
@@ -126,7 +132,7 @@ def sizes_to_time(region: Region) -> tuple[Facts, list[Sizes]]:
     free = {x for symbol in symbols for x in symbol.expr.free_symbols}
     each = (dict.fromkeys(free, n) for n in range(2, min(8 * max(s.hint for s in symbols), 1 << 18)))
     sizes = [n for n in each if all(Bucket.around(evaluate(Poly.of(s), n)) == facts.buckets[s] for s in symbols)]
-    return facts, [sizes[i] for i in sorted({len(sizes) // 4, len(sizes) * 3 // 4}) if sizes]
+    return facts, [sizes[i] for i in sorted({int(len(sizes) * fraction) for fraction in SAMPLED}) if sizes]
 
 
 def all_workloads(seeds: list[int]) -> list[workloads.Workload]:
@@ -149,25 +155,29 @@ def list_trials(args: argparse.Namespace) -> Iterator[Trial]:
             if not sizes or seen.issuperset(demands.values()):
                 continue
             seen.update(demands.values())
+            samples = [facts.at({symbol: evaluate(Poly.of(symbol), n) for symbol in facts.buckets}) for n in sizes]
             options = []
             for layout, demand in demands.items():
-                plans = list(candidates(demand, H100))
-                options += [
-                    (us, layout, demand, p) for us, p in zip(estimates(demand, plans, H100), plans, strict=True)
-                ]
-            options.sort(key=lambda option: option[0])
-            fair = [o for o in options if o[0] < 2 * options[0][0] and (o[2], o[3]) not in timed]
-            # The best of each kind comes first, so that a model that misjudges one kind still gets to see it.
-            ranks: Counter[Any] = Counter()
-            fair.sort(key=lambda option: option[0] * 1.03 ** rank(ranks, option[2], option[3]))
-            others = fair[args.best :]
-            picked = fair[: args.best] + rng.sample(others, min(args.others, len(others)))
-            for _, layout, demand, plan in picked:
+                calls = [demand_of(region, layout, sample) for sample in samples]
+                plans = ranked(calls, list(candidates(demand, H100)), H100)
+                options += [Option(us, layout, demand, calls, plan) for us, plan in plans]
+            for _, layout, demand, calls, plan in pick(options, timed, args, rng):
                 source = assemble(Kernel((region,)), [emit(region, layout, demand, plan, facts)])
                 cubin = nvrtc.cubin(full_text(source), H100.architecture)
-                name = f"{workload.name}#{number}{' dynamic' * args.dynamic}"
-                launches = [launch_at(source, region, bound) for bound in sizes]
-                yield Trial(name, demand, plan, replace(source, parameters=(), blocks=Poly()), launches, cubin)
+                bare = replace(source, parameters=(), blocks=Poly())
+                for i, (call, bound) in enumerate(zip(calls, sizes, strict=True)):
+                    name = f"{workload.name}#{number}{f' dynamic {i}' * args.dynamic}"
+                    yield Trial(name, call, as_run(call, plan), bare, launch_at(source, region, bound), cubin)
+
+
+def pick(options: list[Option], timed: set[Any], args: argparse.Namespace, rng: random.Random) -> list[Option]:
+    options.sort(key=lambda option: option.us)
+    fair = [o for o in options if o.us < 2 * options[0].us and (o.calls[0], as_run(o.calls[0], o.plan)) not in timed]
+    # The best of each kind comes first, so that a model that misjudges one kind still gets to see it.
+    ranks: Counter[Any] = Counter()
+    fair.sort(key=lambda option: option.us * 1.03 ** rank(ranks, option.demand, option.plan))
+    others = fair[args.best :]
+    return fair[: args.best] + rng.sample(others, min(args.others, len(others)))
 
 
 def rank(ranks: Counter[Any], demand: Demand, plan: Plan) -> int:
@@ -196,12 +206,12 @@ def time_trials(trials: list[Trial], seconds: float) -> None:
     pools = {True: torch.empty(POOL_BYTES // 2, dtype=torch.half, device="cuda").uniform_(0.5, 2)}
     pools |= {False: torch.zeros_like(pools[True]), "out": pools[True].clone()}
     for trial in itertools.takewhile(lambda _: time.monotonic() < deadline, trials):
-        device.add(trial.source, trial.cubin)
+        if trial.source.code not in device.kernels:
+            device.add(trial.source, trial.cubin)
         kernel, trial.cubin = device.kernels[trial.source.code], b""
         trial.limits = device.limits
         trial.measured = {"registers": kernel.num_regs, "local": kernel.local_size_bytes}
-        start = device.starter(trial.source)
-        trial.measured["us"] = statistics.geometric_mean(launch_us(start, *each, pools) for each in trial.launches)
+        trial.measured["us"] = launch_us(device.starter(trial.source), *trial.launch, pools)
 
 
 def launch_us(start: Any, blocks: int, parameters: list[tuple[int, Any]], pools: dict[Any, torch.Tensor]) -> float:

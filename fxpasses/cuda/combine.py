@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fxpasses.cuda.demand import state_bytes
 from fxpasses.cuda.frame import block, c_type, guarded
-from fxpasses.cuda.plan import Team, crosswise_share, exchange_pitch, is_direct, tile_columns
+from fxpasses.cuda.plan import Team, crosswise_share, exchange_pitch, is_direct, result_threads, tile_columns
 from fxpasses.cuda.scope import Operand, Scope
 from fxpasses.cuda.sizes import ceil_div, ceil_power, floor_power
 from fxpasses.cuda.tile import Tile
@@ -32,7 +32,7 @@ class Results:
         self.owner = tile.valid
         coordinates, lane = tile.column, tile.lane if self.direct else Poly()
         if not self.direct:
-            self.members = min(floor_power(plan.threads // self.slots), 32) if layout.across else plan.height
+            self.members = result_threads(tile.demand, plan)
             self.threads = min(self.members, 32)
             kept = tile.extent(layout.kept)
             self.first, self.end = (

@@ -16,6 +16,7 @@ from fxpasses.cuda.plan import (
     is_direct,
     is_ragged,
     lead_in,
+    result_threads,
     shared_bytes,
     staged_columns,
     tile_columns,
@@ -48,7 +49,7 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
     # The blocks that the busiest processor runs. Where they are many and short, the scheduler evens them out.
     busiest = waves * crowd if plan.slots or waves < 2 else math.ceil(blocks / processors)
     syncs = sum(phase.state > 0 for phase in demand.phases)
-    spilled = 0 if plan.in_registers else 1 - plan.stash / plan.items
+    spilled = 0 if plan.in_registers else max(1 - plan.stash / plan.items, 0)
     lanes = plan.vector if demand.across else 1
     columns = tile_columns(demand, plan)
 
@@ -74,6 +75,7 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
     batches = 1 if lands else ceil_div(plan.items, plan.unroll) * (1 + spilled * (len(demand.phases) - 1))
     over = max(0, needed * plan.threads * max(plan.resident, 1) / limits.registers - 0.95)
     exchanged = demand.state * lanes * (not is_direct(demand, plan))
+    gathered = demand.fold * plan.height / result_threads(demand, plan) if exchanged and demand.across else 0
     fast, slow = fast_and_slow(demand, plan)
     crossed = demand.crossed * elements * (1 + spilled * (len(demand.phases) > 1))
     stretch = min(plan.items * plan.height, demand.rows)  # of a staged operand, in one block
@@ -100,6 +102,7 @@ def terms(demand: Demand, plan: Plan, limits: Limits) -> Terms:
             "lockstep arithmetic": work * (syncs > 0) / (1 if plan.slots or waves < 2 else crowd),
             "ramp": (read + written) / waves * (waves > 1),
             "spills": over * threads * plan.items,
+            "gathers in turn": exposed * gathered * demand.state / 100,
         },
         "memory": {
             "read": read,

@@ -20,6 +20,7 @@ from fxpasses.cuda.demand import Demand
 from fxpasses.cuda.limits import Limits
 from fxpasses.cuda.plan import Plan, Team, fast_and_slow, is_ragged, shared_bytes, tiles
 
+FIT = Path(__file__).with_name("fitted_costs.json")
 SOFTNESS = 3
 MAX_CORRECTION = 0.6  # of the logarithm of the time
 
@@ -29,7 +30,7 @@ Counts = dict[str, dict[str, Any]]  # for each group and name, an array with one
 def estimates(demand: Demand, plans: Sequence[Plan], limits: Limits) -> list[float]:
     if not plans:
         return []
-    weights, network = _fitted(fit_file(demand))
+    weights, network = _fitted()
     counts = counts_of([terms(demand, plan, limits) for plan in plans])
     x = features(counts, weights, [traits(demand, plan, limits) for plan in plans])
     x = np.clip((x - network["mean"]) / network["deviation"], -5, 5)
@@ -39,14 +40,9 @@ def estimates(demand: Demand, plans: Sequence[Plan], limits: Limits) -> list[flo
     return (weighted(counts, weights) * np.exp(correction)).tolist()
 
 
-def fit_file(demand: Demand) -> Path:
-    """Run-time sizes have their own fit: loops test their bounds, and most calls are smaller than the plan."""
-    return Path(__file__).with_name("fitted_dynamic_costs.json" if any(demand.varying) else "fitted_costs.json")
-
-
 @cache
-def _fitted(path: Path) -> tuple[dict[str, dict[str, float]], dict[str, np.ndarray]]:
-    fitted = json.loads(path.read_text(encoding="utf-8"))
+def _fitted() -> tuple[dict[str, dict[str, float]], dict[str, np.ndarray]]:
+    fitted = json.loads(FIT.read_text(encoding="utf-8"))
     return fitted["weights"], {name: np.array(numbers) for name, numbers in fitted["network"].items()}
 
 

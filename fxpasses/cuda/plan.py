@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 
@@ -63,6 +63,15 @@ def row_vectors(demand: Demand, vector: int) -> int:
     return demand.rows // demand.run * ((demand.run + overhang(demand, vector)) // vector)
 
 
+def as_run(call: Demand, plan: Plan) -> Plan:
+    """What becomes of a plan in a call whose sizes are below the bounds that it was made for."""
+    if not call.varying[1]:
+        return plan
+    rows = max(ceil_div(row_vectors(call, plan.vector), plan.height), 1)
+    parts = plan.parts if call.state else ceil_div(rows, plan.items)
+    return replace(plan, parts=parts, items=max(ceil_div(rows, parts), 1 if plan.in_registers else plan.unroll + 1))
+
+
 def overhang(demand: Demand, vector: int) -> int:
     """The most lanes that a run's vectors waste. A lone run starts on a vector."""
     return (vector - 1) * (1 if demand.columns * demand.rows == demand.run else 2)
@@ -95,6 +104,12 @@ def fast_and_slow(demand: Demand, plan: Plan) -> tuple[int, int]:
 def is_direct(demand: Demand, plan: Plan) -> bool:
     """Whether each thread reduces its columns alone."""
     return demand.across and plan.height * plan.parts * demand.fold * demand.segment == 1
+
+
+def result_threads(demand: Demand, plan: Plan) -> int:
+    """The neighbouring threads that share the work for one of a tile's results."""
+    results = tile_columns(demand, plan) // demand.fold
+    return min(floor_power(plan.threads // results), 32) if demand.across else plan.height
 
 
 def exchange_pitch(plan: Plan) -> int:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from statistics import geometric_mean
 
 from fxpasses.cuda.cost import registers
 from fxpasses.cuda.demand import Demand, demand_of
@@ -15,6 +16,7 @@ from fxpasses.cuda.limits import Limits
 from fxpasses.cuda.plan import (
     Plan,
     Team,
+    as_run,
     fast_and_slow,
     is_direct,
     is_ragged,
@@ -35,6 +37,7 @@ MAX_STASH = 60  # the hardware counts no more copies in flight
 L1_BYTES = 32 << 10  # left to L1 by some plans: loads into registers wait in it
 BLOCK_BYTES = 40 << 10  # more than this for each block, and idle processors would have helped
 BATCH_BYTES = 128  # of loads in flight for each thread, where it loops
+FINALISTS = 24  # plans that are judged at every sampled size, and not only the first
 
 
 def choose_plan(region: Region, facts: Facts, limits: Limits, bundled: bool = False) -> tuple[Layout, Demand, Plan]:
@@ -42,15 +45,28 @@ def choose_plan(region: Region, facts: Facts, limits: Limits, bundled: bool = Fa
     options = []
     for layout in layouts(region):
         demand = demand_of(region, layout, facts)
-        if best := _best(demand, limits, bundled):
+        if best := _best(demand, sampled_calls(region, layout, demand, facts), limits, bundled):
             options.append((best[0], layout, demand, best[1]))
     return min(options, key=lambda option: option[0])[1:]
 
 
+def sampled_calls(region: Region, layout: Layout, demand: Demand, facts: Facts) -> tuple[Demand, ...]:
+    """A plan must fit the bounds of run-time sizes, but its time counts at the sizes that calls will bring."""
+    return tuple(demand_of(region, layout, each) for each in facts.samples()) if any(demand.varying) else (demand,)
+
+
+def ranked(calls: Sequence[Demand], plans: Sequence[Plan], limits: Limits) -> list[tuple[float, Plan]]:
+    """Each plan after its estimated time, the fastest first."""
+    times = zip(*(estimates(call, [as_run(call, plan) for plan in plans], limits) for call in calls), strict=True)
+    return sorted(zip(map(geometric_mean, times), plans, strict=True), key=lambda pair: pair[0])
+
+
 @lru_cache(maxsize=4096)
-def _best(demand: Demand, limits: Limits, bundled: bool) -> tuple[float, Plan] | None:
+def _best(demand: Demand, calls: Sequence[Demand], limits: Limits, bundled: bool) -> tuple[float, Plan] | None:
     plans = [plan for plan in candidates(demand, limits) if not bundled or plan.threads == BUNDLE_THREADS]
-    return min(zip(estimates(demand, plans, limits), plans, strict=True), key=lambda pair: pair[0], default=None)
+    if len(calls) > 1:
+        plans = [plan for _, plan in ranked(calls[:1], plans, limits)[:FINALISTS]]
+    return next(iter(ranked(calls, plans, limits)), None)
 
 
 def candidates(demand: Demand, limits: Limits) -> Iterator[Plan]:

@@ -14,6 +14,7 @@ from fxpasses.fusion.index import Axis, Poly, Quotient, Symbol
 from fxpasses.fusion.ir import Region, span_of
 
 WIDEST_VECTOR = 16
+SAMPLED = (1 / 2, 1 / 6, 5 / 6)  # how far through a bucket its plan is judged
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -41,6 +42,11 @@ class Bucket:
         half = floor_power(n - 1)
         return Bucket(half + 1 if half > 1 else 0, 2 * half, math.gcd(n, WIDEST_VECTOR))
 
+    def sample(self, fraction: float) -> int:
+        """A value about that far through, and aligned no better than it has to be."""
+        multiple = int(self.least + fraction * (self.bound - self.least)) // self.factor
+        return min((multiple | 1) * self.factor, self.bound)
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -55,6 +61,13 @@ class Facts:
             exact = len(values) > 1 and n == symbol.hint and n > 1
             buckets[symbol] = Bucket(n, n, math.gcd(n, WIDEST_VECTOR)) if exact else Bucket.around(n)
         return Facts(buckets, offsets or {})
+
+    def at(self, values: Mapping[Symbol, int]) -> Facts:
+        """Those of one call to the kernel that was written for these."""
+        return Facts({symbol: Bucket(n, n, self.buckets[symbol].factor) for symbol, n in values.items()}, self.offsets)
+
+    def samples(self) -> list[Facts]:
+        return [self.at({symbol: b.sample(fraction) for symbol, b in self.buckets.items()}) for fraction in SAMPLED]
 
     def bound(self, size: Poly) -> int:
         return size.evaluate(lambda symbol: self.buckets[symbol].bound)

@@ -95,8 +95,9 @@ def test_a_trial_has_an_argument_for_each_parameter_at_each_size(dynamic, monkey
     dropped = workloads.plain("dropped", "", lambda x: torch.dropout(x, 0.1, True).sum(1), torch.half, (96, 200))
     monkeypatch.setattr(tune, "all_workloads", lambda seeds: [dropped])
     trials = list(tune.list_trials(argparse.Namespace(seeds=[], skip=[], only="", dynamic=dynamic, best=2, others=0)))
-    assert len({trial.plan for trial in trials}) == 2
-    inputs = {max(n for n, pool in parameters if pool is True) for _, parameters in trials[0].launches}
+    assert len({trial.source.code for trial in trials}) == 2
+    inputs = {max(n for n, pool in trial.launch[1] if pool is True) for trial in trials}
+    assert inputs == {trial.demand.columns * trial.demand.rows * 2 for trial in trials}
     assert len(inputs) == 1 + dynamic
     assert dynamic or inputs == {96 * 200 * 2}
 
@@ -112,12 +113,12 @@ def test_a_fit_learns_which_plans_are_slow(refine, monkeypatch):
         times = estimator.estimates(demand, plans, H100)
         favourite = plans[times.index(min(times))].threads
         for plan, us in zip(plans, times, strict=True):
-            trials.append(tune.Trial(str(height), demand, plan, None, [], measured={"us": us}))
+            trials.append(tune.Trial(str(height), demand, plan, None, None, measured={"us": us}))
             trials[-1].measured["us"] *= 1.5 if plan.threads == favourite else 1
     data = fit_costs.Measurements(trials)
-    start = json.loads(estimator.fit_file(demand).read_text()) if refine else None
+    start = json.loads(estimator.FIT.read_text()) if refine else None
     fitted, predicted = data.fit(torch.ones(len(trials)), start)
     assert max(data.regrets(predicted).values()) < 1.05
     network = {name: numpy.array(numbers) for name, numbers in fitted["network"].items()}
-    monkeypatch.setattr(estimator, "_fitted", lambda _: (fitted["weights"], network))
+    monkeypatch.setattr(estimator, "_fitted", lambda: (fitted["weights"], network))
     assert estimator.estimates(demand, plans, H100) == pytest.approx(predicted[-len(plans) :].exp().tolist(), rel=0.01)
