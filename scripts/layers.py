@@ -20,7 +20,9 @@ Operand = Shape | Callable[[], Tensor]
 LAYERS: list[Workload] = []
 
 
-def layer(family: str, gradients: int, *operands: Operand, dtype: torch.dtype = HALF) -> Callable[[Program], Program]:
+def layer(
+    family: str, gradients: int, *operands: Operand, dtype: torch.dtype = HALF, among: list[Workload] = LAYERS
+) -> Callable[[Program], Program]:
     """The first `gradients` operands get one. A shape stands for a contiguous tensor of `dtype`."""
 
     def make() -> list[Tensor]:
@@ -30,7 +32,7 @@ def layer(family: str, gradients: int, *operands: Operand, dtype: torch.dtype = 
         with torch.device("meta"):
             x = make()[0]
         name = label(fn.__name__, x.shape, not x.is_contiguous()) + "+bwd" * bool(gradients)
-        LAYERS.append(Workload(name, family, fn, make, gradients))
+        among.append(Workload(name, family, fn, make, gradients))
         return fn
 
     return register

@@ -6,6 +6,7 @@ import os
 
 import changing
 import fit_costs
+import indexing
 import layers
 import measure
 import numpy
@@ -72,8 +73,9 @@ def test_the_plot_shows_bandwidth_against_size():
 
 
 def test_every_layer_runs_and_reaches_the_inputs_that_get_gradients():
-    assert len({layer.name for layer in layers.LAYERS}) == len(layers.LAYERS)
-    for layer in layers.LAYERS:
+    every = layers.LAYERS + indexing.PROGRAMS
+    assert len({layer.name for layer in every}) == len(every)
+    for layer in every:
         with torch.device("meta"):
             inputs = layer.make_inputs()
             upstream = torch.empty_like(tree_leaves(layer.fn(*inputs))[0])
@@ -98,7 +100,7 @@ def test_a_trial_has_an_argument_for_each_parameter_at_each_size(dynamic, monkey
     assert len({trial.source.code for trial in trials}) == 2
     inputs = {max(n for n, pool in trial.launch[1] if pool is True) for trial in trials}
     assert inputs == {trial.demand.columns * trial.demand.rows * 2 for trial in trials}
-    assert len(inputs) == 1 + dynamic
+    assert len(inputs) == (3 if dynamic else 1)
     assert dynamic or inputs == {96 * 200 * 2}
 
 
