@@ -212,6 +212,8 @@ def time_trials(trials: list[Trial], seconds: float) -> None:
         trial.limits = device.limits
         trial.measured = {"registers": kernel.num_regs, "local": kernel.local_size_bytes}
         trial.measured["us"] = launch_us(device.starter(trial.source), *trial.launch, pools)
+        if trial.source.scratch_bytes:
+            torch.cuda.empty_cache()  # each graph leaves a pool behind
 
 
 def launch_us(start: Any, blocks: int, parameters: list[tuple[int, Any]], pools: dict[Any, torch.Tensor]) -> float:

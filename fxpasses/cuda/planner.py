@@ -28,6 +28,7 @@ from fxpasses.cuda.plan import (
     tiles,
 )
 from fxpasses.cuda.sizes import Facts, ceil_div
+from fxpasses.fusion.index import extent_of
 from fxpasses.fusion.ir import Region
 
 BUNDLE_THREADS = 256
@@ -52,7 +53,10 @@ def choose_plan(region: Region, facts: Facts, limits: Limits, bundled: bool = Fa
 
 def sampled_calls(region: Region, layout: Layout, demand: Demand, facts: Facts) -> tuple[Demand, ...]:
     """A plan must fit the bounds of run-time sizes, but its time counts at the sizes that calls will bring."""
-    return tuple(demand_of(region, layout, each) for each in facts.samples()) if any(demand.varying) else (demand,)
+    if not any(demand.varying):
+        return (demand,)
+    samples = facts.samples(extent_of(layout.run), max(_vectors(demand)))
+    return tuple(demand_of(region, layout, sample) for sample in samples)
 
 
 def ranked(calls: Sequence[Demand], plans: Sequence[Plan], limits: Limits) -> list[tuple[float, Plan]]:

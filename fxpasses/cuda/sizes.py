@@ -42,10 +42,10 @@ class Bucket:
         half = floor_power(n - 1)
         return Bucket(half + 1 if half > 1 else 0, 2 * half, math.gcd(n, WIDEST_VECTOR))
 
-    def sample(self, fraction: float) -> int:
-        """A value about that far through, and aligned no better than it has to be."""
-        multiple = int(self.least + fraction * (self.bound - self.least)) // self.factor
-        return min((multiple | 1) * self.factor, self.bound)
+    def sample(self, fraction: float, step: int) -> int:
+        """An odd multiple of `step`, about that far through."""
+        multiple = int(self.least + fraction * (self.bound - self.least)) // step
+        return min((multiple | 1) * step, self.bound)
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,15 @@ class Facts:
         """Those of one call to the kernel that was written for these."""
         return Facts({symbol: Bucket(n, n, self.buckets[symbol].factor) for symbol, n in values.items()}, self.offsets)
 
-    def samples(self) -> list[Facts]:
-        return [self.at({symbol: b.sample(fraction) for symbol, b in self.buckets.items()}) for fraction in SAMPLED]
+    def samples(self, run: Poly, width: int) -> list[Facts]:
+        """Aligned only as far as vectors along `run` need, or factors that change no code would change the plan."""
+        steps = {
+            symbol: math.gcd(*multiple.terms.values()) for symbol, multiple in self.exposing(run, width)[0].items()
+        }
+        return [
+            self.at({symbol: bucket.sample(fraction, steps.get(symbol, 1)) for symbol, bucket in self.buckets.items()})
+            for fraction in SAMPLED
+        ]
 
     def bound(self, size: Poly) -> int:
         return size.evaluate(lambda symbol: self.buckets[symbol].bound)

@@ -14,7 +14,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fxpasses.cuda import nvrtc, source
 from fxpasses.cuda.frame import Reciprocal
 from fxpasses.cuda.limits import A100, H100
+from fxpasses.cuda.planner import choose_plan
 from fxpasses.cuda.reproducer import compile_failure
+from fxpasses.cuda.sizes import Facts, region_symbols, with_constants
 from fxpasses.errors import FxPassesError
 from fxpasses.fusion import partition
 from fxpasses.fusion.groups import MAX_TENSORS
@@ -155,6 +157,19 @@ def test_fifty_sizes_compile_a_handful_of_kernels(target):
     launchers = [launcher for graph in compiled.graphs for launcher in graph.program.launchers]
     assert len(compiled.graphs) == 2
     assert len({source.code for launcher in launchers for source, _ in launcher.compiled.values()}) <= 6
+
+
+def test_a_factor_that_no_vector_needs_changes_no_plan():
+    def fn(x):
+        return F.silu(x - x.float().mean((0, 2), keepdim=True))
+
+    graph = make_fx(fn, tracing_mode="symbolic")(torch.empty(100, 64, 3136, dtype=torch.half, device="meta"))
+    (region,) = partition(graph, "meta").regions
+    fixed = {symbol: symbol.hint for symbol in region_symbols(region)}
+    (batch,) = (symbol for symbol, n in fixed.items() if n == 100)
+    for sizes in (range(17, 33), range(33, 65), range(65, 100)):
+        each = [Facts.around(fixed | {batch: n}) for n in sizes]
+        assert len({choose_plan(with_constants(region, facts), facts, H100)[2] for facts in each}) == 1
 
 
 @pytest.mark.parametrize("target", ["emulator", GPU])

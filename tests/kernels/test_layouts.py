@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxpasses.cuda import planner
 from tests.conformance.judge import assert_like_eager
 from tests.kernels.programs import randn
 from tests.kernels.support import GPU, Compiled
@@ -120,8 +121,10 @@ def test_a_storage_offset_that_changes_between_calls(target):
 
 @on_kernels
 @pytest.mark.parametrize("surplus", [3, 19, 30])
-def test_shifted_bytes_at_both_ends_of_a_tensor(target, surplus):
-    length = (200_000 if target == "emulator" else 20_000_000) + surplus  # enough for the card to take 16 lanes
+def test_shifted_bytes_at_both_ends_of_a_tensor(target, surplus, monkeypatch):
+    monkeypatch.setattr(planner, "_vectors", lambda demand: [16])
+    monkeypatch.setattr(planner, "_best", planner._best.__wrapped__)
+    length = 200_000 + surplus
     compiled = Compiled(lambda x: F.pad(x, (3, 0)) + F.pad(x[5:], (0, 8)), target)
     assert_like_eager(compiled, torch.randint(1, 50, (length,), dtype=torch.int8))
     assert "load_vector<READ_ONLY, 32," in compiled.sources[0].code  # the two words around 16 lanes
