@@ -41,7 +41,7 @@ def _gathered(grad: Tensor, dim: int, inputs: int, taps: int, corners: bool, fac
     outputs, centre = grad.shape[dim], 0.5 * (not corners)
     if factor and not corners:
         step, stretch, count = 1 / factor, factor, math.ceil(taps * factor)
-    elif (span := inputs - corners) and (new_span := outputs - corners):
+    elif (span := inputs - int(corners)) and (new_span := outputs - int(corners)):
         step, stretch, count = span / new_span, new_span / span, (taps * new_span + span - 1) // span
     else:
         step, stretch, count = 0, 0, outputs
