@@ -36,7 +36,7 @@ def test_any_sizes_share_a_graph(dtype, nhwc, target):
     torch.manual_seed(0)
     compiled = Compiled(lambda x, y: F.interpolate(x, y.shape[2:], mode="bilinear") * y, target, dynamic=True)
     for small, large in ((5, 6), (11, 24)), ((7, 4), (40, 9)), ((13, 12), (9, 15)):
-        seen = compiled.check([randn(2, 8, *size, dtype=dtype, grad=True, nhwc=nhwc) for size in (small, large)])
+        seen = compiled.check([randn(2, 16, *size, dtype=dtype, grad=True, nhwc=nhwc) for size in (small, large)])
         assert (seen["gradient 0"].stride(1) == 1) == nhwc
     assert len(compiled.graphs) == 2
     compiled.assert_all_fused()
