@@ -44,10 +44,15 @@ class Forced:
         self.used.add(chosen)
         return self.random.choice(kinds[chosen])
 
-    def turns(self):
+    def turns(self, compiled):
+        """The program is traced once. Its launchers forget their kernels, so each turn plans them again."""
         while self.turn < self.most_kinds:
             yield
             self.turn += 1
+            for launcher in (launcher for graph in compiled.graphs for launcher in graph.program.launchers):
+                launcher.clear()
+                launcher.compiled.clear()
+        assert len(self.used) >= self.most_kinds
 
 
 def small(target):
@@ -60,8 +65,8 @@ def small(target):
 def test_every_kind_of_plan(program, target, monkeypatch):
     torch.manual_seed(0)
     forced, inputs = Forced(monkeypatch), program.inputs()
-    for _ in forced.turns():
-        compiled = Compiled(program.fn, small(target))
+    compiled = Compiled(program.fn, small(target))
+    for _ in forced.turns(compiled):
         compiled.check(inputs)
         compiled.assert_all_fused()
     assert forced.used
@@ -76,8 +81,8 @@ def test_every_kind_of_plan_sums_exponentials_of_infinities(target, dim, monkeyp
     x[3, 3] = x[4, 2050] = torch.inf
     x[5, 1000] = torch.nan
     x = x if dim else x.t().contiguous()
-    for _ in forced.turns():
-        compiled = Compiled(lambda x: (x.softmax(dim), x.logsumexp(dim)), small(target))
+    compiled = Compiled(lambda x: (x.softmax(dim), x.logsumexp(dim)), small(target))
+    for _ in forced.turns(compiled):
         torch.testing.assert_close(compiled(x), compiled.fn(x), equal_nan=True, check_device=False)
         compiled.assert_all_fused()
 
