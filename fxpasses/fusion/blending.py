@@ -4,6 +4,7 @@ fed, where ATen's kernels add atomically."""
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,12 +16,21 @@ from fxpasses._torch import suggest_memory_format
 CUBIC = -0.75  # eager's parameter of the cubic convolution
 
 
+def heeded_scales(old: Sequence[int], new: Sequence[int], given: Sequence[Any]) -> list[Any] | None:
+    """One for each dimension, or None if some of eager's kernels ignore one that is too small to change the size."""
+    scales = [*given, *[None] * len(new)][: len(new)]
+    ignored = (scale not in (None, 1) and a == b for scale, a, b in zip(scales, new, old, strict=True))
+    return None if any(ignored) else scales
+
+
 def blend_backward(
     taps: int, grad: Tensor, size: list[int], original: list[int], corners: bool, *factors: float | None
 ) -> Any:
     """An output blends `taps` inputs along each dimension."""
-    sides = list(zip(original[2:], size, [*factors, *[None] * len(size)], strict=False))
-    if not (grad.is_floating_point() and grad.numel() and all(_is_plain(*side) for side in sides)):
+    if not (grad.is_floating_point() and grad.numel() and (scales := heeded_scales(original[2:], size, factors))):
+        return NotImplemented
+    sides = list(zip(original[2:], size, scales, strict=True))
+    if any(factor is not None and outputs != torch.sym_int(inputs * factor) for inputs, outputs, factor in sides):
         return NotImplemented
     layout = suggest_memory_format(grad)
     channels = 1 if layout is torch.contiguous_format else -1  # every step then runs in memory order
@@ -29,11 +39,6 @@ def blend_backward(
         if not statically_known_true(inputs == outputs):
             total = _gathered(total, dim, inputs, taps, corners, factor)
     return total.movedim(channels, 1).to(grad.dtype).clone(memory_format=layout)
-
-
-def _is_plain(inputs: int, outputs: int, factor: float | None) -> bool:
-    """Whether the sizes agree with the factor. Eager ignores some that leave the size as it is."""
-    return factor is None or (outputs == torch.sym_int(inputs * factor) and (factor == 1 or inputs != outputs))
 
 
 def _gathered(grad: Tensor, dim: int, inputs: int, taps: int, corners: bool, factor: float | None) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fxpasses._torch import RESAMPLING, get_decompositions, suggest_memory_format
-from fxpasses.fusion.blending import blend_backward
+from fxpasses.fusion.blending import blend_backward, heeded_scales
 from fxpasses.fusion.rules.embeddings import embedding_backward
 
 aten = torch.ops.aten
@@ -130,9 +130,8 @@ def _whole_scales(larger: Any, smaller: Any, scales: Any) -> list[int] | None:
 
 def _resample(op: Any, by_indexing: Callable[..., Tensor], x: Tensor, size: list[int], *rest: Any) -> Any:
     """In eager's layout. With few channels on CUDA, torch traces another."""
-    scales = [*(scale for scale in rest if not isinstance(scale, bool)), *[None] * len(size)][: len(size)]
-    if any(scale not in (None, 1) and new == old for scale, new, old in zip(scales, size, x.shape[2:], strict=True)):
-        return NotImplemented  # some of eager's kernels ignore a scale that is too small to change the size
+    if not (scales := heeded_scales(x.shape[2:], size, [scale for scale in rest if not isinstance(scale, bool)])):
+        return NotImplemented
     if not (x.is_floating_point() or "nearest" in op.name()):
         return NotImplemented  # eager blends bytes in fixed point, or not at all
     if op is aten.upsample_nearest2d.default and (window := _whole_scales(size, x.shape, scales)):

@@ -13,13 +13,15 @@ from fxpasses.fusion.lowering import arguments
 from fxpasses.fusion.rules.pooling import WITH_PLACES
 from fxpasses.fusion.support import is_fusible
 
+_POOLS = torch.ops.aten.max_pool2d_with_indices.default, torch.ops.aten.max_pool3d_with_indices.default
+
 
 def prepare_joint(gm: GraphModule, device_type: str = "cuda") -> None:
     """Where only its own backward reads a max pool's indices, save a one-byte place in the window instead."""
     # Only a kernel can read those, and backward is sure to know only the sizes that are inputs of their own.
     inputs = (node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder"))
     known = free_symbols([n for n in inputs if isinstance(n, torch.SymInt)])
-    for pool in [node for node in gm.graph.nodes if node.target in WITH_PLACES and "backward" not in str(node.target)]:
+    for pool in [node for op in _POOLS for node in gm.graph.find_nodes(op="call_function", target=op)]:
         results = [result for result in pool.users if is_fusible(pool, device_type) and result.args[1] == 1]
         readers = [reader for result in results for reader in result.users]
         x, *window = arguments(pool)
